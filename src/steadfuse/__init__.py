@@ -1,0 +1,6 @@
+"""Fused transformer-training ops. Importing this registers `torch.ops.steadfuse`."""
+
+from steadfuse import nn
+from steadfuse.ops.softmax.ops import softmax
+
+__all__ = ["nn", "softmax"]

@@ -1,0 +1,1 @@
+"""Scaled, masked and causal softmax, with attention sinks."""

@@ -1,0 +1,165 @@
+"""dx = scale * y * (dy - dot) and dsink = -sum(sink_prob * dot), where dot = sum(dy * y)."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from steadfuse.ops.softmax.kernels import rows
+
+
+@triton.jit
+def _visible(start: Any, step: Any, piece: Any, CAUSAL: tl.constexpr, EVICT: tl.constexpr) -> Any:
+    values = rows.load(start, step, piece, EVICT).to(tl.float32)
+    if CAUSAL:
+        values = tl.where(piece[2], values, 0.0)
+    return values
+
+
+@triton.jit
+def _gradient(dy: Any, y: Any, dot: Any, scale: Any) -> Any:
+    return (dy - dot) * y * scale
+
+
+@triton.jit
+def held_bwd_kernel(
+    out_ptr: Any,
+    dy_ptr: Any,
+    y_ptr: Any,
+    dot_ptr: Any,
+    dy_step: Any,
+    dy_dims: Any,
+    y_step: Any,
+    y_dims: Any,
+    n_rows: Any,
+    n_cols: Any,
+    triangle: Any,
+    scale: Any,
+    DY_ALIGN: tl.constexpr,
+    Y_ALIGN: tl.constexpr,
+    VEC: tl.constexpr,
+    RAGGED: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EV: tl.constexpr,
+) -> None:
+    CAUSAL: tl.constexpr = triangle is not None
+    row = tl.program_id(0).to(n_rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+    rows.prefetch(dy_ptr, tl.program_id(0), n_rows, n_cols, triangle, None, AHEAD, 16 // VEC)
+    rows.prefetch(y_ptr, tl.program_id(0), n_rows, n_cols, triangle, None, AHEAD, 16 // VEC)
+    span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
+    pieces = rows.held_pieces(span, CHUNK, CHUNKS, VEC, RAGGED, CAUSAL)
+    dy_start = rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN)
+    y_start = rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN)
+
+    dy: Any = ()
+    y: Any = ()
+    products: Any = ()
+    for i in tl.static_range(len(pieces)):
+        dy += (_visible(dy_start, dy_step, pieces[i], CAUSAL, EV),)
+        y += (_visible(y_start, y_step, pieces[i], CAUSAL, EV),)
+        products += (dy[i] * y[i],)
+    dot = rows.held_sum(products, CHUNKS)
+    if dot_ptr is not None:
+        tl.store(dot_ptr + row, dot, mask=row < n_rows)
+
+    dx = rows.target(out_ptr, row, n_cols, span, VEC)
+    for i in tl.static_range(len(pieces)):
+        rows.store(dx, pieces[i], _gradient(dy[i], y[i], dot, scale))
+
+
+@triton.jit
+def streamed_bwd_kernel(
+    out_ptr: Any,
+    dy_ptr: Any,
+    y_ptr: Any,
+    dot_ptr: Any,
+    partial_ptr: Any,
+    dy_step: Any,
+    dy_dims: Any,
+    y_step: Any,
+    y_dims: Any,
+    n_rows: Any,
+    n_cols: Any,
+    triangle: Any,
+    segments: Any,
+    scale: Any,
+    DY_ALIGN: tl.constexpr,
+    Y_ALIGN: tl.constexpr,
+    VEC: tl.constexpr,
+    RAGGED: tl.constexpr,
+    CHUNK: tl.constexpr,
+    MAX_SEGMENTS: tl.constexpr,
+    REDUCE: tl.constexpr,
+    APPLY: tl.constexpr,
+    EV: tl.constexpr,
+) -> None:
+    """Reads a segment of a row twice. A row of several takes two launches, REDUCE then APPLY."""
+    CAUSAL: tl.constexpr = triangle is not None
+    row, segment, first, last = rows.segment_of(n_rows, segments)
+    span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
+    first, last = first.to(n_cols.dtype), last.to(n_cols.dtype)
+    dy_start = rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN)
+    y_start = rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN)
+    if RAGGED:
+        edges = rows.edge_piece(span, segment == 0, VEC)
+        edge_dy = _visible(dy_start, dy_step, edges, False, "")
+        edge_y = _visible(y_start, y_step, edges, False, "")
+
+    if REDUCE:
+        dots = tl.zeros((CHUNK // VEC,), tl.float32)
+        step = first
+        while step < tl.minimum(last, tl.cdiv(span[3], CHUNK)):
+            piece = rows.streamed_piece(step, span, CHUNK, VEC, CAUSAL)
+            dy = _visible(dy_start, dy_step, piece, CAUSAL, EV)
+            dots += tl.sum(dy * _visible(y_start, y_step, piece, CAUSAL, EV), 1)
+            step += 1
+        dot = tl.sum(dots)
+        if RAGGED:
+            dot += tl.sum(edge_dy * edge_y)
+    else:
+        others = tl.arange(0, MAX_SEGMENTS)
+        partials = partial_ptr + row * segments[0] + others
+        dot = tl.sum(tl.load(partials, mask=others < segments[0], other=0))
+
+    if APPLY:
+        if dot_ptr is not None:
+            tl.store(dot_ptr + row, dot, mask=segment == 0)
+        dx = rows.target(out_ptr, row, n_cols, span, VEC)
+        if RAGGED:
+            rows.store(dx, edges, _gradient(edge_dy, edge_y, dot, scale))
+        while last > first:  # Backwards: what was read last is the most likely to be cached.
+            last -= 1
+            piece = rows.streamed_piece(last, span, CHUNK, VEC, CAUSAL)
+            dy = _visible(dy_start, dy_step, piece, CAUSAL, "evict_first")
+            y = _visible(y_start, y_step, piece, CAUSAL, "evict_first")
+            rows.store(dx, piece, _gradient(dy, y, dot, scale))
+    else:
+        tl.store(partial_ptr + tl.program_id(0), dot)
+
+
+@triton.jit
+def sink_grad_kernel(
+    dsink_ptr: Any,
+    dot_ptr: Any,
+    sink_prob_ptr: Any,
+    prob_strides: Any,
+    count: Any,
+    n_queries: Any,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program adds a head's `count` rows in a fixed order, so the sum is deterministic."""
+    head = tl.program_id(0).to(tl.int64)
+    total = tl.zeros((BLOCK,), tl.float32)
+    start = count * 0
+    while start < count:
+        index = start + tl.arange(0, BLOCK)
+        batch, query = (index // n_queries).to(tl.int64), (index % n_queries).to(tl.int64)
+        row = (batch * tl.num_programs(0) + head) * n_queries + query
+        at = batch * prob_strides[0] + head * prob_strides[1] + query * prob_strides[2]
+        prob = tl.load(sink_prob_ptr + at, mask=index < count, other=0)
+        total -= prob * tl.load(dot_ptr + row, mask=index < count, other=0)
+        start += BLOCK
+    tl.store(dsink_ptr + head, tl.sum(total).to(dsink_ptr.dtype.element_ty))

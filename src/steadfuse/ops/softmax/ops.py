@@ -1,0 +1,116 @@
+"""`steadfuse.softmax`, and the eight ops that TransformerEngine and apex export."""
+
+import numbers
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from steadfuse.ops.softmax import checks, planned
+from steadfuse.ops.softmax.triangle import BOTTOM_RIGHT, NONE, TOP_LEFT
+from steadfuse.runtime.registry import OPS
+
+_TRIANGLES = {False: NONE, True: BOTTOM_RIGHT, "bottom_right": BOTTOM_RIGHT, "top_left": TOP_LEFT}
+
+
+def softmax(
+    x: Tensor,
+    scale: float = 1.0,
+    *,
+    mask: Tensor | None = None,
+    causal: bool | Literal["bottom_right", "top_left"] = False,
+    sink: Tensor | None = None,
+) -> Tensor:
+    """The softmax of `scale * x` over the last dimension, computed in fp32 and rounded once.
+
+    With z = scale * x, y_j = exp(z_j) / (exp(sink) + sum of exp(z_k) over the visible k). Hidden
+    entries are exactly zero, as is a row with nothing visible. Backward saves y, and with a sink
+    one fp32 value for each row.
+
+    Args:
+        x: float16, bfloat16 or float32 scores, in any layout.
+        scale: A number, or a 0-d CPU tensor. It gets no gradient.
+        mask: bool or uint8, broadcastable to `x`. True, or any nonzero byte, hides.
+        causal: Hides later keys in x's [..., queries, keys]. With True or "bottom_right" the last
+            query sees every key; with "top_left" the first query sees the first key alone.
+        sink: One logit for each head of x's [batch, heads, queries, keys]. It is not scaled.
+
+    Returns:
+        A new contiguous tensor of x's shape and dtype.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+    if mask is not None and not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a tensor or None, got {type(mask).__name__}")
+    if sink is not None and not isinstance(sink, Tensor):
+        raise TypeError(f"sink must be a tensor or None, got {type(sink).__name__}")
+    if type(scale) is not float:
+        scale = _as_float(scale)
+    if causal not in _TRIANGLES:
+        raise ValueError(f"causal must be a bool, 'bottom_right' or 'top_left', got {causal!r}")
+    call = _softmax_op if torch.compiler.is_compiling() else _softmax
+    return call(x, scale, mask, _TRIANGLES[causal], sink)
+
+
+def _as_float(scale: Any) -> float:
+    if isinstance(scale, torch.SymFloat):
+        return scale  # type: ignore[return-value]
+    if isinstance(scale, Tensor):
+        if scale.requires_grad or scale.device.type != "cpu" or scale.numel() != 1:
+            raise ValueError(
+                "a tensor scale must be one CPU value that needs no gradient, got shape "
+                f"{list(scale.shape)} on {scale.device} with requires_grad={scale.requires_grad}; "
+                "multiply x by it instead"
+            )
+    elif not isinstance(scale, numbers.Real):
+        raise TypeError(f"scale must be a number, got {scale!r}")
+    return float(scale)
+
+
+def _softmax(
+    x: Tensor, scale: float, mask: Tensor | None, triangle: int, sink: Tensor | None
+) -> Any:
+    if sink is None:
+        return planned.forward(x, scale, mask, triangle)
+    return planned.sink_forward(x, scale, mask, triangle, sink)
+
+
+# Compiled and exported graphs hold this op, so that they keep their gradients.
+_softmax_op = OPS.composite(
+    "softmax(Tensor x, float scale, Tensor? mask, int triangle, Tensor? sink) -> Tensor", _softmax
+)
+
+
+def _define_pair(name: str, triangle: int, *, masked: bool = False, square: bool = False) -> None:
+    rank, form = (3, "[matrices, n, n]") if square else (4, "[batch, heads, queries, keys]")
+
+    def check(argument: str, x: Tensor) -> None:
+        checks.check_float(argument, x)
+        checks.check_rank(argument, x, rank, form)
+        if square and x.shape[1] != x.shape[2]:
+            raise ValueError(f"{argument} must be square, {form}, got shape {list(x.shape)}")
+
+    def masked_forward(x: Tensor, mask: Tensor | None, scale: float) -> Any:
+        check("input", x)
+        return planned.forward(x, scale, mask, triangle)
+
+    def backward(dy: Tensor, y: Tensor, scale: float) -> Any:
+        check("softmax_results", y)
+        checks.check_alike("output_grad", dy, "softmax_results", y)
+        return planned.backward(dy, y, scale, triangle)
+
+    inputs = "Tensor input, Tensor mask" if masked else "Tensor input"
+    OPS.composite(
+        f"{name}_forward({inputs}, float scale_factor) -> Tensor",
+        masked_forward if masked else lambda x, scale: masked_forward(x, None, scale),
+    )
+    OPS.composite(
+        f"{name}_backward(Tensor output_grad, Tensor softmax_results, float scale_factor) -> Tensor",
+        backward,
+    )
+
+
+_define_pair("scaled_softmax", NONE)
+_define_pair("scaled_masked_softmax", NONE, masked=True)
+_define_pair("scaled_upper_triang_masked_softmax", BOTTOM_RIGHT, square=True)
+_define_pair("scaled_aligned_causal_masked_softmax", BOTTOM_RIGHT)

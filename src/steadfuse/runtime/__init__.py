@@ -1,0 +1,1 @@
+"""Op registration, launch plans, their two executors and platform facts."""
