@@ -1,7 +1,5 @@
 """dx = scale * y * (dy - dot) and dsink = -sum(sink_prob * dot), where dot = sum(dy * y)."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -9,7 +7,7 @@ from steadfuse.ops.softmax.kernels import rows
 
 
 @triton.jit
-def _visible(start: Any, step: Any, piece: Any, CAUSAL: tl.constexpr, EVICT: tl.constexpr) -> Any:
+def _visible(start: tl.tensor, step: tl.tensor, piece: tl.tuple, CAUSAL: tl.constexpr, EVICT: tl.constexpr) -> tl.tensor:
     values = rows.load(start, step, piece, EVICT).to(tl.float32)
     if CAUSAL:
         values = tl.where(piece[2], values, 0.0)
@@ -17,24 +15,24 @@ def _visible(start: Any, step: Any, piece: Any, CAUSAL: tl.constexpr, EVICT: tl.
 
 
 @triton.jit
-def _gradient(dy: Any, y: Any, dot: Any, scale: Any) -> Any:
+def _gradient(dy: tl.tensor, y: tl.tensor, dot: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return (dy - dot) * y * scale
 
 
 @triton.jit
 def held_bwd_kernel(
-    out_ptr: Any,
-    dy_ptr: Any,
-    y_ptr: Any,
-    dot_ptr: Any,
-    dy_step: Any,
-    dy_dims: Any,
-    y_step: Any,
-    y_dims: Any,
-    n_rows: Any,
-    n_cols: Any,
-    triangle: Any,
-    scale: Any,
+    out_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    dot_ptr: tl.tensor,
+    dy_step: tl.tensor,
+    dy_dims: tl.tuple,
+    y_step: tl.tensor,
+    y_dims: tl.tuple,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+    triangle: tl.tuple,
+    scale: tl.tensor,
     DY_ALIGN: tl.constexpr,
     Y_ALIGN: tl.constexpr,
     VEC: tl.constexpr,
@@ -54,9 +52,9 @@ def held_bwd_kernel(
     dy_start = rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN)
     y_start = rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN)
 
-    dy: Any = ()
-    y: Any = ()
-    products: Any = ()
+    dy: tl.tuple = ()
+    y: tl.tuple = ()
+    products: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         dy += (_visible(dy_start, dy_step, pieces[i], CAUSAL, EV),)
         y += (_visible(y_start, y_step, pieces[i], CAUSAL, EV),)
@@ -72,20 +70,20 @@ def held_bwd_kernel(
 
 @triton.jit
 def streamed_bwd_kernel(
-    out_ptr: Any,
-    dy_ptr: Any,
-    y_ptr: Any,
-    dot_ptr: Any,
-    partial_ptr: Any,
-    dy_step: Any,
-    dy_dims: Any,
-    y_step: Any,
-    y_dims: Any,
-    n_rows: Any,
-    n_cols: Any,
-    triangle: Any,
-    segments: Any,
-    scale: Any,
+    out_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    dot_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    dy_step: tl.tensor,
+    dy_dims: tl.tuple,
+    y_step: tl.tensor,
+    y_dims: tl.tuple,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+    triangle: tl.tuple,
+    segments: tl.tuple,
+    scale: tl.tensor,
     DY_ALIGN: tl.constexpr,
     Y_ALIGN: tl.constexpr,
     VEC: tl.constexpr,
@@ -142,12 +140,12 @@ def streamed_bwd_kernel(
 
 @triton.jit
 def sink_grad_kernel(
-    dsink_ptr: Any,
-    dot_ptr: Any,
-    sink_prob_ptr: Any,
-    prob_strides: Any,
-    count: Any,
-    n_queries: Any,
+    dsink_ptr: tl.tensor,
+    dot_ptr: tl.tensor,
+    sink_prob_ptr: tl.tensor,
+    prob_strides: tl.tuple,
+    count: tl.tensor,
+    n_queries: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program adds a head's `count` rows in a fixed order, so the sum is deterministic."""

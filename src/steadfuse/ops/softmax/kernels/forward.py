@@ -1,7 +1,5 @@
 """y = exp(z - peak) / (sum(exp(z - peak)) + exp(sink - peak)), z = scale * x where visible."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -10,8 +8,8 @@ from steadfuse.ops.softmax.kernels import rows
 
 @triton.jit
 def _scores(
-    x: Any, x_step: Any, mask: Any, mask_step: Any, piece: Any, scale: Any, EVICT: tl.constexpr
-) -> Any:
+    x: tl.tensor, x_step: tl.tensor, mask: tl.tensor, mask_step: tl.tensor, piece: tl.tuple, scale: tl.tensor, EVICT: tl.constexpr
+) -> tl.tensor:
     values = rows.load(x, x_step, piece, EVICT)
     visible = piece[2]
     if mask is not None:
@@ -20,7 +18,7 @@ def _scores(
 
 
 @triton.jit
-def _exp(z: Any, peak: Any) -> Any:
+def _exp(z: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """exp(z - peak), and 0 where nothing is visible.
 
     The subtraction comes first: folding log2(e) into the scale would round large scores.
@@ -30,8 +28,8 @@ def _exp(z: Any, peak: Any) -> Any:
 
 @triton.jit
 def _normaliser(
-    peak: Any, total: Any, sink_ptr: Any, sink_prob_ptr: Any, heads: Any, row: Any, wanted: Any
-) -> Any:
+    peak: tl.tensor, total: tl.tensor, sink_ptr: tl.tensor, sink_prob_ptr: tl.tensor, heads: tl.tuple, row: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
     """What exp(z - peak) is multiplied by. `heads` is (rows per head, count, the sink's stride)."""
     if sink_ptr is None:
         factor = tl.div_rn(1.0, tl.where(total == 0, 1.0, total))
@@ -49,21 +47,21 @@ def _normaliser(
 
 @triton.jit
 def held_fwd_kernel(
-    out_ptr: Any,
-    x_ptr: Any,
-    mask_ptr: Any,
-    sink_ptr: Any,
-    sink_prob_ptr: Any,
-    x_step: Any,
-    x_dims: Any,
-    mask_step: Any,
-    mask_dims: Any,
-    n_rows: Any,
-    n_cols: Any,
-    triangle: Any,
-    sharing: Any,
-    heads: Any,
-    scale: Any,
+    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    sink_ptr: tl.tensor,
+    sink_prob_ptr: tl.tensor,
+    x_step: tl.tensor,
+    x_dims: tl.tuple,
+    mask_step: tl.tensor,
+    mask_dims: tl.tuple,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+    triangle: tl.tuple,
+    sharing: tl.tuple,
+    heads: tl.tuple,
+    scale: tl.tensor,
     X_ALIGN: tl.constexpr,
     MASK_ALIGN: tl.constexpr,
     VEC: tl.constexpr,
@@ -84,7 +82,7 @@ def held_fwd_kernel(
     if mask_ptr is not None:
         mask = rows.source(mask_ptr, mask_step, mask_dims, row, span, MASK_ALIGN)
 
-    z: Any = ()
+    z: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         z += (_scores(x, x_step, mask, mask_step, pieces[i], scale, EV),)
     peaks = z[0]
@@ -94,7 +92,7 @@ def held_fwd_kernel(
     if RAGGED:
         peak = tl.maximum(peak, tl.max(z[CHUNKS], 1, keep_dims=True))
 
-    weights: Any = ()
+    weights: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         weights += (_exp(z[i], peak),)
     total = rows.held_sum(weights, CHUNKS)
@@ -106,30 +104,30 @@ def held_fwd_kernel(
 
 
 @triton.jit
-def _merge(peaks: Any, totals: Any) -> Any:
+def _merge(peaks: tl.tensor, totals: tl.tensor) -> tl.tuple:
     peak = tl.max(peaks)
     return peak, tl.sum(totals * _exp(peaks, peak))
 
 
 @triton.jit
 def streamed_fwd_kernel(
-    out_ptr: Any,
-    x_ptr: Any,
-    mask_ptr: Any,
-    sink_ptr: Any,
-    sink_prob_ptr: Any,
-    partial_ptr: Any,
-    x_step: Any,
-    x_dims: Any,
-    mask_step: Any,
-    mask_dims: Any,
-    n_rows: Any,
-    n_cols: Any,
-    triangle: Any,
-    sharing: Any,
-    heads: Any,
-    segments: Any,
-    scale: Any,
+    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    sink_ptr: tl.tensor,
+    sink_prob_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    x_step: tl.tensor,
+    x_dims: tl.tuple,
+    mask_step: tl.tensor,
+    mask_dims: tl.tuple,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+    triangle: tl.tuple,
+    sharing: tl.tuple,
+    heads: tl.tuple,
+    segments: tl.tuple,
+    scale: tl.tensor,
     X_ALIGN: tl.constexpr,
     MASK_ALIGN: tl.constexpr,
     VEC: tl.constexpr,

@@ -10,14 +10,12 @@ Columns are counted from the start of the body. A *piece* is a tile of the body,
 (columns, which to load, which are visible, which to store).
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def row_at(index: Any, sharing: Any) -> Any:
+def row_at(index: tl.tensor, sharing: tl.tuple) -> tl.tensor:
     """Orders rows so that those which share a mask row run together, and find it in the cache.
 
     `sharing` is (heads, rows per head). For (2, 3) the order is 0 3 1 4 2 5, then 6 9 7 ...
@@ -31,8 +29,8 @@ def row_at(index: Any, sharing: Any) -> Any:
 
 @triton.jit
 def locate(
-    row: Any, n_rows: Any, n_cols: Any, triangle: Any, VEC: tl.constexpr, RAGGED: tl.constexpr
-) -> Any:
+    row: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor, triangle: tl.tuple, VEC: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tuple:
     """The row's *span*: (head, body, end, end of the visible part). Empty past the last row.
 
     `triangle` is (rows per matrix, how many columns its first row sees).
@@ -48,7 +46,7 @@ def locate(
 
 
 @triton.jit
-def body_piece(cols: Any, span: Any, VEC: tl.constexpr, CAUSAL: tl.constexpr) -> Any:
+def body_piece(cols: tl.tensor, span: tl.tuple, VEC: tl.constexpr, CAUSAL: tl.constexpr) -> tl.tuple:
     stored = cols < span[1]
     loaded, visible = stored, stored
     if CAUSAL:
@@ -59,7 +57,7 @@ def body_piece(cols: Any, span: Any, VEC: tl.constexpr, CAUSAL: tl.constexpr) ->
 
 
 @triton.jit
-def edge_piece(span: Any, wanted: Any, VEC: tl.constexpr) -> Any:
+def edge_piece(span: tl.tuple, wanted: tl.tensor, VEC: tl.constexpr) -> tl.tuple:
     lanes = tl.arange(0, 2 * VEC)[None, :] - VEC
     cols = tl.where(lanes < 0, lanes, span[1] + lanes)
     stored = (cols >= -span[0]) & (cols < span[2]) & wanted
@@ -69,15 +67,15 @@ def edge_piece(span: Any, wanted: Any, VEC: tl.constexpr) -> Any:
 
 @triton.jit
 def held_pieces(
-    span: Any,
+    span: tl.tuple,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     VEC: tl.constexpr,
     RAGGED: tl.constexpr,
     CAUSAL: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """A whole row. Several chunks, since one tile's width would have to be a power of two."""
-    pieces: Any = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range(CHUNKS):
         pieces += (body_piece(i * CHUNK + tl.arange(0, CHUNK)[None, :], span, VEC, CAUSAL),)
     if RAGGED:
@@ -87,15 +85,15 @@ def held_pieces(
 
 @triton.jit
 def streamed_piece(
-    step: Any, span: Any, CHUNK: tl.constexpr, VEC: tl.constexpr, CAUSAL: tl.constexpr
-) -> Any:
+    step: tl.tensor, span: tl.tuple, CHUNK: tl.constexpr, VEC: tl.constexpr, CAUSAL: tl.constexpr
+) -> tl.tuple:
     """One chunk as [vectors, VEC], so that a reduction over axis 1 stays within a thread."""
     vectors = step * (CHUNK // VEC) + tl.arange(0, CHUNK // VEC)
     return body_piece(vectors[:, None] * VEC + tl.arange(0, VEC)[None, :], span, VEC, CAUSAL)
 
 
 @triton.jit
-def segment_of(n_rows: Any, segments: Any) -> Any:
+def segment_of(n_rows: tl.tensor, segments: tl.tuple) -> tl.tuple:
     """(row index, segment, first step, end step). `segments` is (count, steps in each)."""
     program = tl.program_id(0).to(n_rows.dtype)
     segment = program % segments[0]
@@ -103,7 +101,7 @@ def segment_of(n_rows: Any, segments: Any) -> Any:
 
 
 @triton.jit
-def source(ptr: Any, step: Any, dims: Any, row: Any, span: Any, ALIGN: tl.constexpr) -> Any:
+def source(ptr: tl.tensor, step: tl.tensor, dims: tl.tuple, row: tl.tensor, span: tl.tuple, ALIGN: tl.constexpr) -> tl.tensor:
     """Where an input's row body starts, in elements a multiple of ALIGN.
 
     `dims` is (stride, size, stride, size, ..., stride), from the innermost leading dimension out.
@@ -120,12 +118,12 @@ def source(ptr: Any, step: Any, dims: Any, row: Any, span: Any, ALIGN: tl.conste
 
 
 @triton.jit
-def target(ptr: Any, row: Any, n_cols: Any, span: Any, VEC: tl.constexpr) -> Any:
+def target(ptr: tl.tensor, row: tl.tensor, n_cols: tl.tensor, span: tl.tuple, VEC: tl.constexpr) -> tl.tensor:
     return source(ptr, None, (n_cols,), row, span, VEC)
 
 
 @triton.jit
-def load(start: Any, step: Any, piece: Any, EVICT: tl.constexpr) -> Any:
+def load(start: tl.tensor, step: tl.tensor, piece: tl.tuple, EVICT: tl.constexpr) -> tl.tensor:
     cols = piece[0]
     if step is not None:
         cols = cols.to(tl.int64) * step
@@ -133,12 +131,12 @@ def load(start: Any, step: Any, piece: Any, EVICT: tl.constexpr) -> Any:
 
 
 @triton.jit
-def store(start: Any, piece: Any, values: Any) -> None:
+def store(start: tl.tensor, piece: tl.tuple, values: tl.tensor) -> None:
     tl.store(start + piece[0], values.to(start.dtype.element_ty), mask=piece[3])
 
 
 @triton.jit
-def held_sum(tiles: Any, CHUNKS: tl.constexpr) -> Any:
+def held_sum(tiles: tl.tuple, CHUNKS: tl.constexpr) -> tl.tensor:
     """The sum over a held row's pieces, with one exchange between threads for the whole body."""
     body = tiles[0]
     for i in tl.static_range(1, CHUNKS):
