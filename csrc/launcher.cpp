@@ -11,6 +11,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <memory_resource>
 #include <optional>
 #include <string>
 
@@ -198,14 +199,14 @@ class Call {
     slots_.push_back(address(tensor));
   }
 
-  void launch(const Plan& plan) const {
+  void launch(const Plan& plan) {
     const Driver& driver = *op_.driver;
     DeviceGuard guard(driver, plan);
     void* stream = nullptr;
     if (driver.current_stream(plan.device_index, &stream)) {
       throw std::runtime_error("steadfuse: could not get the current CUDA stream");
     }
-    std::vector<const int64_t*> params;
+    std::pmr::vector<const int64_t*> params(&arena_);
     for (const Launch& step : plan.launches) {
       params.resize(step.params.size());
       for (size_t i = 0; i < params.size(); ++i) params[i] = &step.params[i];
@@ -219,9 +220,12 @@ class Call {
   }
 
   Op& op_;
-  Words key_;
-  Words slots_;  // Addresses and scalars, as a kernel takes them.
-  std::vector<OwnedTensor> tensors_;
+  // A usual call's vectors fit in `storage_`, and so never reach the heap.
+  std::array<std::byte, 4096> storage_;
+  std::pmr::monotonic_buffer_resource arena_{storage_.data(), storage_.size()};
+  Words key_{&arena_};
+  Words slots_{&arena_};  // Addresses and scalars, as a kernel takes them.
+  std::pmr::vector<OwnedTensor> tensors_{&arena_};
 };
 
 // A stable-ABI kernel is a bare function pointer, so each op gets a function of its own.

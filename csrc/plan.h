@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory_resource>
 #include <stdexcept>
 #include <vector>
 
 namespace steadfuse {
 
-using Words = std::vector<int64_t>;
+// A copy always lives on the heap, wherever the original does.
+using Words = std::pmr::vector<int64_t>;
 
 // Reads words in order, and throws rather than pass their end.
 class WordReader {

@@ -52,6 +52,7 @@ class Planner:
         return plan, python_executor.prepare(plan)
 
     def run_in_python(self, *args: Any) -> Any:
+        args = self.signature.complete(args)
         plan, run = self.prepared(self.signature.describe(args), gpu_of)
         buffers = plan.allocate()
         run((*args, *buffers))

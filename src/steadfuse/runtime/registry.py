@@ -46,7 +46,8 @@ class Registry:
 
         Args:
             schema: Tensors, `int`, `SymInt`, `float`, `bool` and `ScalarType`, each of which may
-                be optional. `Tensor(a!)` is written in place.
+                be optional. `Tensor(a!)` is written in place. An argument left to its default
+                saves the time of converting it.
             outputs: Validates the arguments and describes the results. Sizes may be symbolic.
             launches: Takes a `Plan` and the arguments' metadata, and adds scratch and launches.
             reference: The op in plain PyTorch, for tensors that are not on a GPU.
@@ -59,10 +60,11 @@ class Registry:
         op = self._define(schema)
 
         def fake(*args: Any) -> Any:
-            device, results = planner.validate(args)
+            device, results = planner.validate(signature.complete(args))
             return signature.result([result.empty(device) for result in results])
 
         def run_reference(*args: Any) -> Any:
+            args = signature.complete(args)
             device, expected = planner.validate(args)
             with torch.no_grad():
                 values = reference(*args)
@@ -112,7 +114,8 @@ def _bumping_versions(op: Callable[..., Any], written: list[int]) -> Callable[..
     def call(*args: Any) -> Any:
         with torch._C._AutoDispatchBelowADInplaceOrView():
             result = op(*args)
-        torch.autograd.graph.increment_version([args[i] for i in written if args[i] is not None])
+        given = [arg for slot, arg in enumerate(args) if slot in written and arg is not None]
+        torch.autograd.graph.increment_version(given)
         return result
 
     return call

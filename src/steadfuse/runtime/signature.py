@@ -48,6 +48,7 @@ class Signature:
             for slot, argument in enumerate(parsed.arguments)
         ]
         self.tensors = [(i, p) for i, p in enumerate(self.parameters) if p.type == "Tensor"]
+        self._defaults = tuple(argument.default_value for argument in parsed.arguments)
         self.num_outputs = len(parsed.returns)
         if unknown := set(keyed) - {p.name for p in self.parameters}:
             raise ValueError(f"keyed names {sorted(unknown)}, which are not in {schema}")
@@ -55,6 +56,10 @@ class Signature:
             raise ValueError(f"a planned op returns only new tensors, unlike {schema}")
         if all(p.optional for _, p in self.tensors):
             raise ValueError(f"a planned op takes its device from a tensor, unlike {schema}")
+
+    def complete(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher drops trailing arguments that have their default. This restores them."""
+        return args + self._defaults[len(args) :]
 
     def describe(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments as a planner sees them, which is also the key of the plan."""
@@ -98,8 +103,8 @@ def _parameter(slot: int, argument: Any, keyed: bool) -> Parameter:
     kind = str(argument.real_type.getElementType() if optional else argument.real_type)
     if kind not in ("Tensor", *_PASSED_TYPES, *_ALWAYS_KEYED):
         raise ValueError(f"{argument.name} has the type {kind}, which a plan cannot carry")
-    if argument.has_default_value() or argument.kwarg_only:
-        raise ValueError(f"{argument.name} must be positional, with no default")
+    if argument.kwarg_only:
+        raise ValueError(f"{argument.name} must be positional")
     passed = Passed(slot, _PASSED_TYPES[kind]) if kind in _PASSED_TYPES and not keyed else None
     written = argument.alias_info is not None and argument.alias_info.is_write
     return Parameter(argument.name, kind, optional, written, passed)

@@ -48,7 +48,7 @@ def _check_scores(name: str, x: TensorLike, triangle: int) -> None:
         raise ValueError(f"{name} must be {form}, got shape {list(x.shape)}")
 
 
-def forward(x: TensorLike, scale: Any, mask: TensorLike | None, triangle: int) -> list[Output]:
+def forward(x: TensorLike, scale: Any, triangle: int, mask: TensorLike | None) -> list[Output]:
     _check_scores("x", x, triangle)
     if mask is not None:
         check_mask(mask, x)
@@ -56,7 +56,7 @@ def forward(x: TensorLike, scale: Any, mask: TensorLike | None, triangle: int) -
 
 
 def sink_forward(
-    x: TensorLike, scale: Any, mask: TensorLike | None, triangle: int, sink: TensorLike
+    x: TensorLike, scale: Any, triangle: int, mask: TensorLike | None, sink: TensorLike
 ) -> list[Output]:
     check_rank("x", x, 4, "[batch, heads, queries, keys] when there is a sink")
     check_float("sink", sink)
@@ -64,7 +64,7 @@ def sink_forward(
         raise ValueError(
             f"sink must hold one logit for each of {x.shape[1]} heads, got shape {list(sink.shape)}"
         )
-    return [*forward(x, scale, mask, triangle), Output(x.shape[:3], torch.float32)]
+    return [*forward(x, scale, triangle, mask), Output(x.shape[:3], torch.float32)]
 
 
 def backward(dy: TensorLike, y: TensorLike, scale: Any, triangle: int) -> list[Output]:

@@ -9,25 +9,26 @@ from torch import Tensor
 from torch.autograd import Function
 
 from steadfuse.ops.softmax import checks, planning, reference
+from steadfuse.ops.softmax.triangle import NONE
 from steadfuse.runtime.autograd import differentiable
 from steadfuse.runtime.registry import OPS
 
 _forward = OPS.planned(
-    "_softmax(Tensor x, float scale, Tensor? mask, int triangle) -> Tensor",
+    "_softmax(Tensor x, float scale, int triangle=0, Tensor? mask=None) -> Tensor",
     outputs=checks.forward,
     launches=planning.forward,
     reference=reference.forward,
     keyed=["triangle"],
 )
 _backward = OPS.planned(
-    "_softmax_backward(Tensor dy, Tensor y, float scale, int triangle) -> Tensor",
+    "_softmax_backward(Tensor dy, Tensor y, float scale, int triangle=0) -> Tensor",
     outputs=checks.backward,
     launches=planning.backward,
     reference=reference.backward,
     keyed=["triangle"],
 )
 _sink_forward = OPS.planned(
-    "_sink_softmax(Tensor x, float scale, Tensor? mask, int triangle, Tensor sink)"
+    "_sink_softmax(Tensor x, float scale, int triangle, Tensor? mask, Tensor sink)"
     " -> (Tensor, Tensor)",
     outputs=checks.sink_forward,
     launches=planning.forward,
@@ -46,10 +47,10 @@ _sink_backward = OPS.planned(
 
 class FusedSoftmax(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: float, mask: Tensor | None, triangle: int) -> Any:
-        y = _forward(x, scale, mask, triangle)
+    def forward(ctx: Any, *args: Any) -> Any:
+        y = _forward(*args)
         ctx.save_for_backward(y)
-        ctx.settings = scale, triangle
+        ctx.settings = args[1:3]
         return y
 
     @staticmethod
@@ -60,9 +61,9 @@ class FusedSoftmax(Function):
 class FusedSinkSoftmax(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, scale: float, mask: Tensor | None, triangle: int, sink: Tensor
+        ctx: Any, x: Tensor, scale: float, triangle: int, mask: Tensor | None, sink: Tensor
     ) -> Any:
-        y, sink_prob = _sink_forward(x, scale, mask, triangle, sink)
+        y, sink_prob = _sink_forward(x, scale, triangle, mask, sink)
         ctx.save_for_backward(y, sink_prob)
         ctx.settings = scale, triangle
         return y
@@ -79,7 +80,7 @@ class FusedSoftmaxGradient(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, dy: Tensor, y: Tensor, scale: float, triangle: int, *sink_prob: Tensor
+        ctx: Any, dy: Tensor, y: Tensor, scale: float, triangle: int = NONE, *sink_prob: Tensor
     ) -> Any:
         ctx.save_for_backward(dy, y, *sink_prob)
         ctx.settings = scale, triangle

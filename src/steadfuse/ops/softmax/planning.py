@@ -9,6 +9,8 @@ from steadfuse.ops.softmax import tiles
 from steadfuse.ops.softmax.triangle import first_row_sees
 from steadfuse.runtime.plan import Passed, Plan, TensorMeta, cdiv
 
+Divisor = tuple[int, int, int]
+
 _MAX_SEGMENTS = 256
 # A head's mask that is smaller than this stays in the L2 cache until the next head reads it.
 _CACHED_MASK_BYTES = 1 << 20
@@ -18,8 +20,8 @@ def forward(
     plan: Plan,
     x: TensorMeta,
     scale: Passed,
-    mask: TensorMeta | None,
     triangle: int,
+    mask: TensorMeta | None,
     sink: TensorMeta | None = None,
 ) -> None:
     import steadfuse.ops.softmax.kernels as kernels
@@ -29,9 +31,11 @@ def forward(
     args["x_ptr"], args["mask_ptr"], args["sink_ptr"] = x, mask, sink
     args["x_step"], args["x_dims"], args["X_ALIGN"] = _addressing(x, y, vec)
     args["mask_step"], args["mask_dims"], args["MASK_ALIGN"] = _addressing(mask, y, vec)
-    args["sharing"] = mask and _sharing(args["mask_dims"], args["n_rows"], args["n_cols"])
+    args["sharing"] = mask and _sharing(args["mask_dims"], args["n_cols"])
+    # Fused with the subtraction of the peak, the peak's own score would not come out as zero.
+    args["enable_fp_fusion"] = False
     args["sink_prob_ptr"] = sink and plan.outputs[1]
-    args["heads"] = sink and (x.shape[2], x.shape[1], sink.strides[0])
+    args["heads"] = sink and (divisor(x.shape[2]), divisor(x.shape[1]), sink.strides[0])
     _launch(plan, kernels.held_fwd_kernel, kernels.streamed_fwd_kernel, args, backward=False)
 
 
@@ -77,7 +81,7 @@ def _row_arguments(plan: Plan, scale: Passed, triangle: int) -> dict[str, Any]:
         "out_ptr": out,
         "n_rows": math.prod(shape[:-1]),
         "n_cols": shape[-1],
-        "triangle": (shape[-2], first_row_sees(triangle, *shape[-2:])) if triangle else None,
+        "triangle": (divisor(shape[-2]), first_row_sees(triangle, *shape[-2:])) if triangle else None,
         "scale": scale,
         "VEC": vec,
         "RAGGED": shape[-1] % vec != 0,
@@ -90,11 +94,10 @@ def _launch(plan: Plan, held: Any, streamed: Any, args: dict[str, Any], backward
     tile = tiles.choose(body, plan.outputs[0].dtype.itemsize, backward)
     args["CHUNK"] = tile.chunk
     args["num_warps"] = max(1, tile.threads // plan.gpu.warp_size)
-    args["EV"] = ""
-    if tile.chunks: args["AHEAD"] = 0
-    args.update(tile.extra)
     if tile.chunks:
-        plan.launch(held, (cdiv(n_rows, tile.rows),), ROWS=tile.rows, CHUNKS=tile.chunks, **args)
+        args["ahead"] = tile.ahead or None
+        fewest = 1 if args["triangle"] and tile.rows == 1 else tile.fewest
+        plan.launch(held, (cdiv(n_rows, tile.rows),), ROWS=tile.rows, CHUNKS=tile.chunks, FEWEST=fewest, **args, **dict(tile.extra))
         return
 
     # With too few rows to fill the GPU, each is cut into segments, whose sums meet in scratch.
@@ -114,7 +117,7 @@ def _launch(plan: Plan, held: Any, streamed: Any, args: dict[str, Any], backward
 
 def _addressing(
     tensor: TensorMeta | None, out: TensorMeta, vec: int
-) -> tuple[int | None, tuple[int, ...] | None, int]:
+) -> tuple[int | None, tuple[Any, ...] | None, int]:
     """(step, dims, ALIGN) of an input that broadcasts to `out`, as `kernels.rows.source` takes them."""
     if tensor is None:
         return None, None, 1
@@ -139,11 +142,18 @@ def _addressing(
             dims += (stride, size)
     # The count of dimensions is compiled in, so a batch or a query count of 1 must not change it.
     dims += (0, 1) * (3 - len(dims) // 2)
-    return step, tuple(dims[:-1]), vec if aligned else 1
+    return step, tuple(divisor(n) if i % 2 else n for i, n in enumerate(dims[:-1])), vec if aligned else 1
 
 
-def _sharing(dims: tuple[int, ...], n_rows: int, n_cols: int) -> tuple[int, int]:
+def _sharing(dims: tuple[Any, ...], n_cols: int) -> tuple[Divisor, Divisor]:
     """(heads, rows per head) for `kernels.rows.row_at`; (1, 1) keeps the rows in order."""
-    if len(dims) > 1 and dims[0] and not dims[2] and dims[1] * n_cols > _CACHED_MASK_BYTES:
+    if len(dims) > 1 and dims[0] and not dims[2] and dims[1][0] * n_cols > _CACHED_MASK_BYTES:
         return dims[3], dims[1]
-    return 1, 1
+    return divisor(1), divisor(1)
+
+
+def divisor(d: int) -> Divisor:
+    """(d, multiplier, shift), so that n // d == n * multiplier >> shift for every n below 2^31."""
+    d = d or 1  # An empty tensor launches nothing.
+    shift = 31 + (d - 1).bit_length()
+    return d, cdiv(1 << shift, d), shift

@@ -21,7 +21,7 @@ def hide_triangle(x: Tensor, triangle: int, fill: float) -> Tensor:
     return x.masked_fill(hidden.triu(first_row_sees(triangle, n_queries, n_keys)), fill)
 
 
-def _scores(x: Tensor, scale: float, mask: Tensor | None, triangle: int) -> Tensor:
+def _scores(x: Tensor, scale: float, triangle: int, mask: Tensor | None) -> Tensor:
     z = hide_triangle(_widen(x) * scale, triangle, -torch.inf)
     return z if mask is None else z.masked_fill(mask.bool(), -torch.inf)
 
@@ -31,15 +31,15 @@ def _softmax_or_zeros(z: Tensor) -> Tensor:
     return z.masked_fill(nothing_visible, 0).softmax(-1).masked_fill(nothing_visible, 0)
 
 
-def forward(x: Tensor, scale: float, mask: Tensor | None, triangle: int) -> Tensor:
-    return _softmax_or_zeros(_scores(x, scale, mask, triangle))
+def forward(x: Tensor, scale: float, triangle: int, mask: Tensor | None) -> Tensor:
+    return _softmax_or_zeros(_scores(x, scale, triangle, mask))
 
 
 def sink_forward(
-    x: Tensor, scale: float, mask: Tensor | None, triangle: int, sink: Tensor
+    x: Tensor, scale: float, triangle: int, mask: Tensor | None, sink: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The probabilities, and the sink's: it is one more column, never scaled or hidden."""
-    z = _scores(x, scale, mask, triangle)
+    z = _scores(x, scale, triangle, mask)
     column = sink.to(z.dtype)[:, None, None].expand(*z.shape[:-1], 1)
     y = _softmax_or_zeros(torch.cat([z, column], -1))
     return y[..., :-1], y[..., -1]

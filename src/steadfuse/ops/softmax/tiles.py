@@ -11,6 +11,8 @@ class Tile(NamedTuple):
     chunk: int
     chunks: int  # 0: the row does not fit, and is streamed one chunk at a time
     extra: tuple = ()
+    fewest: int = 1
+    ahead: int = 0
 
 
 def vector_width(n_cols: int, itemsize: int) -> int:
@@ -26,4 +28,4 @@ def choose(body: int, itemsize: int, backward: bool) -> Tile:
     if width <= 256:
         width = max(width, 8)
         return Tile(128, 2048 // width, width, 1)
-    return Tile(max(128, width // 32), max(1, 2048 // width), width // 4, 3 if body <= width // 4 * 3 else 4)
+    return Tile(max(64, width // 64), max(1, 4096 // width), width // 8, 8, (), 5, 100*(width>2048))

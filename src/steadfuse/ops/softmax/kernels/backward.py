@@ -7,16 +7,49 @@ from steadfuse.ops.softmax.kernels import rows
 
 
 @triton.jit
-def _visible(start: tl.tensor, step: tl.tensor, piece: tl.tuple, CAUSAL: tl.constexpr, EVICT: tl.constexpr) -> tl.tensor:
-    values = rows.load(start, step, piece, EVICT).to(tl.float32)
-    if CAUSAL:
+def _widen(values: tl.tensor, piece: tl.tuple, CUT: tl.constexpr) -> tl.tensor:
+    """CUT: the triangle may end inside a vector, and what lies beyond it may be anything."""
+    values = values.to(tl.float32)
+    if CUT:
         values = tl.where(piece[2], values, 0.0)
     return values
 
 
 @triton.jit
+def _visible(
+    start: tl.tensor, step: tl.tensor, piece: tl.tuple, CUT: tl.constexpr, EVICT: tl.constexpr
+) -> tl.tensor:
+    return _widen(rows.load(start, step, piece, EVICT), piece, CUT)
+
+
+@triton.jit
 def _gradient(dy: tl.tensor, y: tl.tensor, dot: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return (dy - dot) * y * scale
+
+
+@triton.jit
+def _held_gradient(
+    dx: tl.tensor,
+    dy: tl.tuple,
+    y: tl.tuple,
+    pieces: tl.tuple,
+    scale: tl.tensor,
+    USED: tl.constexpr,
+    FULL: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tl.tensor:
+    """Stores dx and returns dot. The triangle does not cut the first FULL chunks."""
+    products: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        if i < USED or i == CHUNKS:
+            products += (_widen(dy[i], pieces[i], i >= FULL) * _widen(y[i], pieces[i], i >= FULL),)
+    dot = rows.held_sum(products, USED)
+    for i in tl.static_range(len(pieces)):
+        if i < USED or i == CHUNKS:
+            wide_dy = _widen(dy[i], pieces[i], i >= FULL)
+            wide_y = _widen(y[i], pieces[i], i >= FULL)
+            rows.store(dx, pieces[i], _gradient(wide_dy, wide_y, dot, scale))
+    return dot
 
 
 @triton.jit
@@ -32,6 +65,7 @@ def held_bwd_kernel(
     n_rows: tl.tensor,
     n_cols: tl.tensor,
     triangle: tl.tuple,
+    ahead: tl.tensor,
     scale: tl.tensor,
     DY_ALIGN: tl.constexpr,
     Y_ALIGN: tl.constexpr,
@@ -40,32 +74,30 @@ def held_bwd_kernel(
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
-    AHEAD: tl.constexpr,
-    EV: tl.constexpr,
+    FEWEST: tl.constexpr,
 ) -> None:
+    """The arithmetic is compiled once for each count of chunks in use, from FEWEST to CHUNKS."""
     CAUSAL: tl.constexpr = triangle is not None
-    row = tl.program_id(0).to(n_rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
-    rows.prefetch(dy_ptr, tl.program_id(0), n_rows, n_cols, triangle, None, AHEAD, 16 // VEC)
-    rows.prefetch(y_ptr, tl.program_id(0), n_rows, n_cols, triangle, None, AHEAD, 16 // VEC)
+    index = tl.program_id(0).to(n_rows.dtype) * ROWS
+    row = index + tl.arange(0, ROWS)[:, None]
     span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
     pieces = rows.held_pieces(span, CHUNK, CHUNKS, VEC, RAGGED, CAUSAL)
-    dy_start = rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN)
-    y_start = rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN)
-
-    dy: tl.tuple = ()
-    y: tl.tuple = ()
-    products: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        dy += (_visible(dy_start, dy_step, pieces[i], CAUSAL, EV),)
-        y += (_visible(y_start, y_step, pieces[i], CAUSAL, EV),)
-        products += (dy[i] * y[i],)
-    dot = rows.held_sum(products, CHUNKS)
-    if dot_ptr is not None:
-        tl.store(dot_ptr + row, dot, mask=row < n_rows)
+    dy = rows.load_all(rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN), dy_step, pieces)
+    y = rows.load_all(rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN), y_step, pieces)
+    if ahead is not None:
+        rows.prefetch(dy_ptr, index + ahead, n_rows, n_cols, triangle)
+        rows.prefetch(y_ptr, index + ahead, n_rows, n_cols, triangle)
 
     dx = rows.target(out_ptr, row, n_cols, span, VEC)
-    for i in tl.static_range(len(pieces)):
-        rows.store(dx, pieces[i], _gradient(dy[i], y[i], dot, scale))
+    used = rows.chunks_in_use(dx, pieces, span, n_cols, CHUNK, CHUNKS, VEC, CAUSAL and ROWS == 1)
+    for k in tl.static_range(FEWEST, CHUNKS + 1):
+        if used == k:
+            dot = _held_gradient(
+                dx, dy, y, pieces, scale, k, (k - 1 if ROWS == 1 else 0) if CAUSAL else k, CHUNKS
+            )
+            if dot_ptr is not None:
+                tl.store(dot_ptr + row, dot, mask=row < n_rows)
+            return
 
 
 @triton.jit
@@ -92,13 +124,12 @@ def streamed_bwd_kernel(
     MAX_SEGMENTS: tl.constexpr,
     REDUCE: tl.constexpr,
     APPLY: tl.constexpr,
-    EV: tl.constexpr,
 ) -> None:
     """Reads a segment of a row twice. A row of several takes two launches, REDUCE then APPLY."""
     CAUSAL: tl.constexpr = triangle is not None
-    row, segment, first, last = rows.segment_of(n_rows, segments)
+    row, segment = rows.segment_of(n_rows, segments)
     span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
-    first, last = first.to(n_cols.dtype), last.to(n_cols.dtype)
+    first, shown, last = rows.steps_of(segment, segments, span, CHUNK)
     dy_start = rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN)
     y_start = rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN)
     if RAGGED:
@@ -109,10 +140,10 @@ def streamed_bwd_kernel(
     if REDUCE:
         dots = tl.zeros((CHUNK // VEC,), tl.float32)
         step = first
-        while step < tl.minimum(last, tl.cdiv(span[3], CHUNK)):
+        while step < shown:
             piece = rows.streamed_piece(step, span, CHUNK, VEC, CAUSAL)
-            dy = _visible(dy_start, dy_step, piece, CAUSAL, EV)
-            dots += tl.sum(dy * _visible(y_start, y_step, piece, CAUSAL, EV), 1)
+            dy = _visible(dy_start, dy_step, piece, CAUSAL, "evict_last")
+            dots += tl.sum(dy * _visible(y_start, y_step, piece, CAUSAL, "evict_last"), 1)
             step += 1
         dot = tl.sum(dots)
         if RAGGED:
@@ -128,12 +159,15 @@ def streamed_bwd_kernel(
         dx = rows.target(out_ptr, row, n_cols, span, VEC)
         if RAGGED:
             rows.store(dx, edges, _gradient(edge_dy, edge_y, dot, scale))
-        while last > first:  # Backwards: what was read last is the most likely to be cached.
-            last -= 1
-            piece = rows.streamed_piece(last, span, CHUNK, VEC, CAUSAL)
+        step = shown
+        while step > first:  # Backwards: what was read last is the most likely to be cached.
+            step -= 1
+            piece = rows.streamed_piece(step, span, CHUNK, VEC, CAUSAL)
             dy = _visible(dy_start, dy_step, piece, CAUSAL, "evict_first")
             y = _visible(y_start, y_step, piece, CAUSAL, "evict_first")
             rows.store(dx, piece, _gradient(dy, y, dot, scale))
+        if CAUSAL:
+            rows.zero_steps(dx, span, shown, last, CHUNK, VEC)
     else:
         tl.store(partial_ptr + tl.program_id(0), dot)
 

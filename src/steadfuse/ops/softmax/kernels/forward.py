@@ -7,14 +7,30 @@ from steadfuse.ops.softmax.kernels import rows
 
 
 @triton.jit
-def _scores(
-    x: tl.tensor, x_step: tl.tensor, mask: tl.tensor, mask_step: tl.tensor, piece: tl.tuple, scale: tl.tensor, EVICT: tl.constexpr
+def _scores(x: tl.tensor, visible: tl.tensor, hidden: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`visible` is from the row's bounds and `hidden` from the mask. Either may be None."""
+    z = x.to(tl.float32) * scale
+    if visible is not None:
+        z = tl.where(visible, z, -float("inf"))
+    if hidden is not None:
+        z = tl.where(hidden == 0, z, -float("inf"))
+    return z
+
+
+@triton.jit
+def _load_scores(
+    x: tl.tensor,
+    x_step: tl.tensor,
+    mask: tl.tensor,
+    mask_step: tl.tensor,
+    piece: tl.tuple,
+    scale: tl.tensor,
+    EVICT: tl.constexpr,
 ) -> tl.tensor:
-    values = rows.load(x, x_step, piece, EVICT)
-    visible = piece[2]
+    values, hidden = rows.load(x, x_step, piece, EVICT), mask
     if mask is not None:
-        visible &= rows.load(mask, mask_step, piece, "") == 0
-    return tl.where(visible, values.to(tl.float32) * scale, -float("inf"))
+        hidden = rows.load(mask, mask_step, piece, "")
+    return _scores(values, piece[2], hidden, scale)
 
 
 @triton.jit
@@ -34,7 +50,8 @@ def _normaliser(
     if sink_ptr is None:
         factor = tl.div_rn(1.0, tl.where(total == 0, 1.0, total))
     else:
-        sink = tl.load(sink_ptr + (row // heads[0] % heads[1]).to(tl.int64) * heads[2])
+        head = rows.divide(rows.divide(row, heads[0])[0], heads[1])[1]
+        sink = tl.load(sink_ptr + head.to(tl.int64) * heads[2])
         top = tl.maximum(peak, sink.to(tl.float32))
         rescale, weight = _exp(peak, top), _exp(sink.to(tl.float32), top)
         total = total * rescale + weight
@@ -43,6 +60,34 @@ def _normaliser(
         tl.store(sink_prob_ptr + row, weight * inverse, mask=wanted)
         factor = rescale * inverse
     return factor
+
+
+@triton.jit
+def _held_weights(
+    x: tl.tuple,
+    mask: tl.tuple,
+    pieces: tl.tuple,
+    scale: tl.tensor,
+    USED: tl.constexpr,
+    FULL: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tl.tuple:
+    """(exp(z - peak) for each piece in use, peak). The first FULL chunks are within bounds."""
+    z: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        if i < USED or i == CHUNKS:
+            visible = None if i < FULL else pieces[i][2]
+            z += (_scores(x[i], visible, None if mask is None else mask[i], scale),)
+    peaks = z[0]
+    for i in tl.static_range(1, USED):
+        peaks = tl.maximum(peaks, z[i])
+    peak = tl.max(peaks, 1, keep_dims=True)
+    if len(z) > USED:
+        peak = tl.maximum(peak, tl.max(z[USED], 1, keep_dims=True))
+    weights: tl.tuple = ()
+    for i in tl.static_range(len(z)):
+        weights += (_exp(z[i], peak),)
+    return weights, peak
 
 
 @triton.jit
@@ -61,6 +106,7 @@ def held_fwd_kernel(
     triangle: tl.tuple,
     sharing: tl.tuple,
     heads: tl.tuple,
+    ahead: tl.tensor,
     scale: tl.tensor,
     X_ALIGN: tl.constexpr,
     MASK_ALIGN: tl.constexpr,
@@ -69,38 +115,34 @@ def held_fwd_kernel(
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
-    AHEAD: tl.constexpr,
-    EV: tl.constexpr,
+    FEWEST: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(n_rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
-    rows.prefetch(x_ptr, tl.program_id(0), n_rows, n_cols, triangle, sharing, AHEAD, 16 // VEC)
-    row = rows.row_at(index, sharing)
+    """The arithmetic is compiled once for each count of chunks in use, from FEWEST to CHUNKS."""
+    CAUSAL: tl.constexpr = triangle is not None
+    index = tl.program_id(0).to(n_rows.dtype) * ROWS
+    row = rows.row_at(index + tl.arange(0, ROWS)[:, None], sharing)
     span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
-    pieces = rows.held_pieces(span, CHUNK, CHUNKS, VEC, RAGGED, triangle is not None)
-    x = rows.source(x_ptr, x_step, x_dims, row, span, X_ALIGN)
+    pieces = rows.held_pieces(span, CHUNK, CHUNKS, VEC, RAGGED, CAUSAL)
+    x = rows.load_all(rows.source(x_ptr, x_step, x_dims, row, span, X_ALIGN), x_step, pieces)
     mask = mask_ptr
     if mask_ptr is not None:
-        mask = rows.source(mask_ptr, mask_step, mask_dims, row, span, MASK_ALIGN)
-
-    z: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        z += (_scores(x, x_step, mask, mask_step, pieces[i], scale, EV),)
-    peaks = z[0]
-    for i in tl.static_range(1, CHUNKS):
-        peaks = tl.maximum(peaks, z[i])
-    peak = tl.max(peaks, 1, keep_dims=True)
-    if RAGGED:
-        peak = tl.maximum(peak, tl.max(z[CHUNKS], 1, keep_dims=True))
-
-    weights: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        weights += (_exp(z[i], peak),)
-    total = rows.held_sum(weights, CHUNKS)
-    factor = _normaliser(peak, total, sink_ptr, sink_prob_ptr, heads, row, row < n_rows)
+        start = rows.source(mask_ptr, mask_step, mask_dims, row, span, MASK_ALIGN)
+        mask = rows.load_all(start, mask_step, pieces)
+    if ahead is not None:
+        rows.prefetch(x_ptr, rows.row_at(index + ahead, sharing), n_rows, n_cols, triangle)
 
     y = rows.target(out_ptr, row, n_cols, span, VEC)
-    for i in tl.static_range(len(pieces)):
-        rows.store(y, pieces[i], weights[i] * factor)
+    used = rows.chunks_in_use(y, pieces, span, n_cols, CHUNK, CHUNKS, VEC, CAUSAL and ROWS == 1)
+    for k in tl.static_range(FEWEST, CHUNKS + 1):
+        if used == k:
+            weights, peak = _held_weights(
+                x, mask, pieces, scale, k, 0 if CAUSAL and ROWS > 1 else k - 1, CHUNKS
+            )
+            total = rows.held_sum(weights, k)
+            factor = _normaliser(peak, total, sink_ptr, sink_prob_ptr, heads, row, row < n_rows)
+            for i in tl.static_range(len(weights)):
+                rows.store(y, pieces[i if i < k else CHUNKS], weights[i] * factor)
+            return
 
 
 @triton.jit
@@ -136,29 +178,28 @@ def streamed_fwd_kernel(
     MAX_SEGMENTS: tl.constexpr,
     REDUCE: tl.constexpr,
     APPLY: tl.constexpr,
-    EV: tl.constexpr,
 ) -> None:
     """Reads a segment of a row twice. A row of several takes two launches, REDUCE then APPLY."""
     CAUSAL: tl.constexpr = triangle is not None
-    index, segment, first, last = rows.segment_of(n_rows, segments)
+    index, segment = rows.segment_of(n_rows, segments)
     row = rows.row_at(index, sharing)
     span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
-    first, last = first.to(n_cols.dtype), last.to(n_cols.dtype)
+    first, shown, last = rows.steps_of(segment, segments, span, CHUNK)
     x = rows.source(x_ptr, x_step, x_dims, row, span, X_ALIGN)
     mask = mask_ptr
     if mask_ptr is not None:
         mask = rows.source(mask_ptr, mask_step, mask_dims, row, span, MASK_ALIGN)
     if RAGGED:
         edges = rows.edge_piece(span, segment == 0, VEC)
-        edge_z = _scores(x, x_step, mask, mask_step, edges, scale, "")
+        edge_z = _load_scores(x, x_step, mask, mask_step, edges, scale, "")
 
     if REDUCE:
         peaks = tl.full((CHUNK // VEC,), -float("inf"), tl.float32)
         totals = tl.zeros((CHUNK // VEC,), tl.float32)
         step = first
-        while step < tl.minimum(last, tl.cdiv(span[3], CHUNK)):
+        while step < shown:
             piece = rows.streamed_piece(step, span, CHUNK, VEC, CAUSAL)
-            z = _scores(x, x_step, mask, mask_step, piece, scale, EV)
+            z = _load_scores(x, x_step, mask, mask_step, piece, scale, "evict_last")
             higher = tl.maximum(peaks, tl.max(z, 1))
             totals = totals * _exp(peaks, higher) + tl.sum(_exp(z, higher[:, None]), 1)
             peaks = higher
@@ -178,11 +219,14 @@ def streamed_fwd_kernel(
         y = rows.target(out_ptr, row, n_cols, span, VEC)
         if RAGGED:
             rows.store(y, edges, _exp(edge_z, peak) * factor)
-        while last > first:  # Backwards: what was read last is the most likely to be cached.
-            last -= 1
-            piece = rows.streamed_piece(last, span, CHUNK, VEC, CAUSAL)
-            z = _scores(x, x_step, mask, mask_step, piece, scale, "evict_first")
+        step = shown
+        while step > first:  # Backwards: what was read last is the most likely to be cached.
+            step -= 1
+            piece = rows.streamed_piece(step, span, CHUNK, VEC, CAUSAL)
+            z = _load_scores(x, x_step, mask, mask_step, piece, scale, "evict_first")
             rows.store(y, piece, _exp(z, peak) * factor)
+        if CAUSAL:
+            rows.zero_steps(y, span, shown, last, CHUNK, VEC)
     else:
         tl.store(partial_ptr + 2 * tl.program_id(0), peak)
         tl.store(partial_ptr + 2 * tl.program_id(0) + 1, total)

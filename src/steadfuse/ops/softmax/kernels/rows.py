@@ -15,6 +15,19 @@ import triton.language as tl
 
 
 @triton.jit
+def divide(n: tl.tensor, by: tl.tuple) -> tl.tuple:
+    """(quotient, remainder). `by` is (divisor, multiplier, shift), from `planning.divisor`.
+
+    A GPU has no integer division, and five emulated ones took a fifth of a masked row's time.
+    """
+    if n.dtype == tl.int64:
+        quotient = n // by[0]
+    else:
+        quotient = ((n.to(tl.int64) * by[1]) >> by[2]).to(tl.int32)
+    return quotient, n - quotient * by[0]
+
+
+@triton.jit
 def row_at(index: tl.tensor, sharing: tl.tuple) -> tl.tensor:
     """Orders rows so that those which share a mask row run together, and find it in the cache.
 
@@ -22,8 +35,9 @@ def row_at(index: tl.tensor, sharing: tl.tuple) -> tl.tensor:
     """
     row = index
     if sharing is not None:
-        within = index % (sharing[0] * sharing[1])
-        row = index - within + within % sharing[0] * sharing[1] + within // sharing[0]
+        rest, head = divide(index, sharing[0])
+        batch, query = divide(rest, sharing[1])
+        row = (batch * sharing[0][0] + head) * sharing[1][0] + query
     return row
 
 
@@ -38,7 +52,7 @@ def locate(
     end = tl.where(row < n_rows, n_cols, 0)
     visible = end
     if triangle is not None:
-        visible = tl.minimum((row % triangle[0] + triangle[1]).to(end.dtype), end)
+        visible = tl.minimum((divide(row, triangle[0])[1] + triangle[1]).to(end.dtype), end)
     head = tl.zeros_like(end)
     if RAGGED:
         head = (-(row % VEC * (n_cols % VEC)) & (VEC - 1)).to(end.dtype)
@@ -94,10 +108,19 @@ def streamed_piece(
 
 @triton.jit
 def segment_of(n_rows: tl.tensor, segments: tl.tuple) -> tl.tuple:
-    """(row index, segment, first step, end step). `segments` is (count, steps in each)."""
+    """This program's (row index, segment). `segments` is (count, steps in each)."""
     program = tl.program_id(0).to(n_rows.dtype)
-    segment = program % segments[0]
-    return program // segments[0], segment, segment * segments[1], (segment + 1) * segments[1]
+    return program // segments[0], program % segments[0]
+
+
+@triton.jit
+def steps_of(
+    segment: tl.tensor, segments: tl.tuple, span: tl.tuple, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """A segment's (first step, end of the steps with something visible, end step)."""
+    first = segment.to(span[3].dtype) * segments[1]
+    last = first + segments[1]
+    return first, tl.maximum(first, tl.minimum(last, tl.cdiv(span[3], CHUNK))), last
 
 
 @triton.jit
@@ -111,8 +134,8 @@ def source(ptr: tl.tensor, step: tl.tensor, dims: tl.tuple, row: tl.tensor, span
     if step is not None:
         offset *= step
     for i in tl.static_range(len(dims) // 2):
-        offset += (row % dims[2 * i + 1]).to(tl.int64) * dims[2 * i]
-        row = row // dims[2 * i + 1]
+        row, position = divide(row, dims[2 * i + 1])
+        offset += position.to(tl.int64) * dims[2 * i]
     offset += row.to(tl.int64) * dims[len(dims) - 1]
     return ptr + offset // ALIGN * ALIGN
 
@@ -136,24 +159,80 @@ def store(start: tl.tensor, piece: tl.tuple, values: tl.tensor) -> None:
 
 
 @triton.jit
-def held_sum(tiles: tl.tuple, CHUNKS: tl.constexpr) -> tl.tensor:
+def load_all(start: tl.tensor, step: tl.tensor, pieces: tl.tuple) -> tl.tuple:
+    """Every load is under way before the first value is needed."""
+    values: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        values += (load(start, step, pieces[i], ""),)
+    return values
+
+
+@triton.jit
+def chunks_in_use(
+    out: tl.tensor,
+    pieces: tl.tuple,
+    span: tl.tuple,
+    n_cols: tl.tensor,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    VEC: tl.constexpr,
+    SKIP: tl.constexpr,
+) -> tl.tensor:
+    """How many chunks of a held row need arithmetic. With SKIP, zeroes those beyond the triangle."""
+    used = tl.cdiv(n_cols // VEC * VEC, CHUNK)
+    if SKIP:
+        used = tl.maximum(tl.cdiv(tl.max(tl.minimum(span[3], span[1])), CHUNK), 1)
+        for i in tl.static_range(1, CHUNKS):
+            tl.store(out + pieces[i][0], 0.0, mask=pieces[i][3] & (used <= i))
+    return used
+
+
+@triton.jit
+def zero_steps(
+    out: tl.tensor,
+    span: tl.tuple,
+    step: tl.tensor,
+    end: tl.tensor,
+    CHUNK: tl.constexpr,
+    VEC: tl.constexpr,
+) -> None:
+    while step < end:
+        piece = streamed_piece(step, span, CHUNK, VEC, False)
+        tl.store(out + piece[0], 0.0, mask=piece[3])
+        step += 1
+
+
+@triton.jit
+def held_sum(tiles: tl.tuple, USED: tl.constexpr) -> tl.tensor:
     """The sum over a held row's pieces, with one exchange between threads for the whole body."""
     body = tiles[0]
-    for i in tl.static_range(1, CHUNKS):
+    for i in tl.static_range(1, USED):
         body += tiles[i]
     total = tl.sum(body, 1, keep_dims=True)
-    if len(tiles) > CHUNKS:
-        total += tl.sum(tiles[CHUNKS], 1, keep_dims=True)
+    if len(tiles) > USED:
+        total += tl.sum(tiles[USED], 1, keep_dims=True)
     return total
 
 
 @triton.jit
-def prefetch(ptr, row, n_rows, n_cols, triangle, sharing, AHEAD: tl.constexpr, BYTES: tl.constexpr):
-    if AHEAD > 0:
-        row = row_at(row + AHEAD, sharing)
-        span = locate(row, n_rows, n_cols, triangle, 1, False)
-        address = (ptr + row.to(tl.int64) * n_cols).to(tl.int64) & -16
-        size = (span[3] * BYTES) & -16
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}",
-            "=r,l,r", [address, size], tl.int32, is_pure=False, pack=1)
+def prefetch(
+    ptr: tl.tensor, row: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor, triangle: tl.tuple
+) -> None:
+    """Asks for the visible part of a contiguous tensor's row to be brought into L2. From sm90."""
+    itemsize: tl.constexpr = ptr.dtype.element_ty.primitive_bitwidth // 8
+    address = (ptr + row.to(tl.int64) * n_cols).to(tl.int64) & -16
+    size = (locate(row, n_rows, n_cols, triangle, 1, False)[3] * itemsize) & -16
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred first;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 first, $0, 0;
+        setp.gt.and.s32 first, $2, 0, first;
+        @first cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [address, size],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
