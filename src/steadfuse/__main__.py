@@ -1,0 +1,5 @@
+import sys
+
+from steadfuse.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`steadfuse bench`: the ops and their installed peers, side by side in one run."""

@@ -1,0 +1,49 @@
+"""What a family of benchmarks declares."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+OURS = "steadfuse"
+
+# Does whatever is not to be timed, and returns the call that is.
+Contender = Callable[[], Callable[[], Any]]
+
+
+class Work(NamedTuple):
+    """A case's inputs, bound to everyone who can work on them. Ours are named from OURS."""
+
+    contenders: dict[str, Contender]
+    error: Callable[[Any], float]  # Of a contender's result, relative to the right one
+
+
+class Case(NamedTuple):
+    name: str
+    prepare: Callable[[], Work]
+    bytes: int = 0  # The fewest that must cross the memory bus
+    flops: int = 0  # In matrix products
+
+
+class NotInstalledError(Exception):
+    """A contender's package is missing, so it is left out."""
+
+
+def peer(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise NotInstalledError(module) from error
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` at its best: afresh, and for the one shape that it will see."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    difference = result.detach().reshape(expected.shape).float() - expected
+    return float(difference.norm() / expected.norm())

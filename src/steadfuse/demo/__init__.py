@@ -1,0 +1,1 @@
+"""`steadfuse demo`: a small GPT on these ops, beside the same model in plain PyTorch."""

@@ -1,0 +1,77 @@
+"""Trains the fused model and its plain twin in turn, from the same weights on the same batches."""
+
+import statistics
+import time
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Column, Table
+
+from steadfuse.demo.model import GPT, Size
+from steadfuse.demo.text import batch
+from steadfuse.runtime.environment import device_name, synchronize
+from steadfuse.runtime.selection import describe_path
+
+SIZES = {
+    "cuda": Size(layers=4, width=256, heads=8, context=2048, batch=8),
+    "cpu": Size(layers=2, width=64, heads=4, context=64, batch=16),
+}
+_REPORTED_STEPS = 6
+
+
+class Trainer:
+    def __init__(self, size: Size, fused: bool, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.model = GPT(size, fused).to(device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-3, fused=True)
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+
+    def step(self, tokens: torch.Tensor) -> None:
+        synchronize(tokens.device)
+        start = time.perf_counter()
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
+            loss = self.model(tokens)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.losses.append(loss.item())  # Waits for the step to end.
+        self.seconds.append(time.perf_counter() - start)
+
+
+def train(
+    text: torch.Tensor, steps: int, size: Size, device: torch.device, console: Console
+) -> tuple[Trainer, Trainer]:
+    fused, plain = Trainer(size, True, device), Trainer(size, False, device)
+    generator = torch.Generator().manual_seed(0)
+    with Progress(console=console) as progress:
+        task = progress.add_task("Training", total=steps)
+        for _ in range(steps):
+            tokens = batch(text, size.batch, size.context + 1, generator).to(device)
+            fused.step(tokens)
+            plain.step(tokens)
+            progress.update(task, advance=1, description=f"Training, loss {fused.losses[-1]:.3f}")
+    return fused, plain
+
+
+def compare(text: torch.Tensor, steps: int, device: torch.device, console: Console) -> None:
+    size = SIZES[device.type]
+    console.print(
+        f"GPT of {size.layers} layers, width {size.width} and context {size.context}, "
+        f"on {len(text):,} bytes of text\nDevice: {device_name(device)}"
+    )
+    trainers = train(text, steps, size, device, console)
+
+    table = Table("", Column("steadfuse", justify="right"), Column("PyTorch", justify="right"))
+    for step in torch.linspace(0, steps - 1, _REPORTED_STEPS).round().int().unique().tolist():
+        table.add_row(f"loss at step {step + 1}", *(f"{t.losses[step]:.3f}" for t in trainers))
+    table.add_section()
+    # The median step, so that the first one's compilation does not count.
+    rates = [size.batch * size.context / statistics.median(t.seconds) for t in trainers]
+    table.add_row("tokens/s", *(f"{rate:,.0f}" for rate in rates))
+    console.print(table)
+    console.print(f"steadfuse ran {describe_path(device)}.")
+    console.print(f"It trained at {rates[0] / rates[1]:.2f}x the speed of plain PyTorch.")
+    if device.type != "cuda":
+        console.print("The fused kernels, and their speed, need a GPU.")
