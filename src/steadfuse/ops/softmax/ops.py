@@ -40,17 +40,21 @@ def softmax(
         A new contiguous tensor of x's shape and dtype.
     """
     if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+        raise _not_a_tensor("x", x)
     if mask is not None and not isinstance(mask, Tensor):
-        raise TypeError(f"mask must be a tensor or None, got {type(mask).__name__}")
+        raise _not_a_tensor("mask", mask)
     if sink is not None and not isinstance(sink, Tensor):
-        raise TypeError(f"sink must be a tensor or None, got {type(sink).__name__}")
+        raise _not_a_tensor("sink", sink)
     if type(scale) is not float:
         scale = _as_float(scale)
     if causal not in _TRIANGLES:
         raise ValueError(f"causal must be a bool, 'bottom_right' or 'top_left', got {causal!r}")
     call = _softmax_op if is_compiling() else _softmax
     return call(x, scale, _TRIANGLES[causal], mask, sink)  # type: ignore[no-any-return]
+
+
+def _not_a_tensor(name: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
 def _as_float(scale: Any) -> float:
@@ -88,25 +92,33 @@ _softmax_op = OPS.composite(
 def _define_pair(name: str, triangle: int, *, masked: bool = False, square: bool = False) -> None:
     rank, form = (3, "[matrices, n, n]") if square else (4, "[batch, heads, queries, keys]")
 
-    def check(argument: str, x: Tensor) -> None:
+    def check(argument: str, x: Tensor | None) -> None:
+        if x is None:  # The dispatcher lets None through for any tensor.
+            raise _not_a_tensor(argument, x)
         checks.check_float(argument, x)
         checks.check_rank(argument, x, rank, form)
         if square and x.shape[1] != x.shape[2]:
             raise ValueError(f"{argument} must be square, {form}, got shape {list(x.shape)}")
 
-    def masked_forward(x: Tensor, mask: Tensor | None, scale: float) -> Any:
+    def forward(x: Tensor, scale: float, mask: Tensor | None = None) -> Any:
         check("input", x)
         return _softmax(x, scale, triangle, mask, None)
 
+    def masked_forward(x: Tensor, mask: Tensor | None, scale: float) -> Any:
+        if mask is None:
+            raise _not_a_tensor("mask", mask)
+        return forward(x, scale, mask)
+
     def backward(dy: Tensor, y: Tensor, scale: float) -> Any:
         check("softmax_results", y)
+        check("output_grad", dy)
         checks.check_alike("output_grad", dy, "softmax_results", y)
         return planned.backward(dy, y, scale, triangle)
 
     inputs = "Tensor input, Tensor mask" if masked else "Tensor input"
     OPS.composite(
         f"{name}_forward({inputs}, float scale_factor) -> Tensor",
-        masked_forward if masked else lambda x, scale: masked_forward(x, None, scale),
+        masked_forward if masked else forward,
     )
     OPS.composite(
         f"{name}_backward(Tensor output_grad, Tensor softmax_results, float scale_factor) -> Tensor",

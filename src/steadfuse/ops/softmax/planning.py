@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from steadfuse.ops.layout.planning import Divisor, divisor, untransposed
 from steadfuse.ops.softmax import tiles
 from steadfuse.ops.softmax.triangle import first_row_sees
 from steadfuse.runtime.plan import Passed, Plan, TensorMeta, cdiv
-
-Divisor = tuple[int, int, int]
+from steadfuse.runtime.platform import INTERPRET
 
 _MAX_SEGMENTS = 256
 # A head's mask that is smaller than this stays in the L2 cache until the next head reads it.
@@ -28,6 +28,7 @@ def forward(
 
     args = _row_arguments(plan, scale, triangle)
     y, vec = plan.outputs[0], args["VEC"]
+    x, mask = untransposed(plan, x), mask and untransposed(plan, mask)
     args["x_ptr"], args["mask_ptr"], args["sink_ptr"] = x, mask, sink
     args["x_step"], args["x_dims"], args["X_ALIGN"] = _addressing(x, y, vec)
     args["mask_step"], args["mask_dims"], args["MASK_ALIGN"] = _addressing(mask, y, vec)
@@ -36,7 +37,7 @@ def forward(
     args["enable_fp_fusion"] = False
     args["sink_prob_ptr"] = sink and plan.outputs[1]
     args["heads"] = sink and (divisor(x.shape[2]), divisor(x.shape[1]), sink.strides[0])
-    _launch(plan, kernels.held_fwd_kernel, kernels.streamed_fwd_kernel, args, backward=False)
+    _launch(plan, kernels.held_fwd_kernel, kernels.streamed_fwd_kernel, args, [x])
 
 
 def backward(
@@ -51,11 +52,12 @@ def backward(
 
     args = _row_arguments(plan, scale, triangle)
     dx, vec = plan.outputs[0], args["VEC"]
+    dy, y = untransposed(plan, dy), untransposed(plan, y)
     dots = sink_prob and plan.scratch(sink_prob.shape, torch.float32)
     args["dy_ptr"], args["y_ptr"], args["dot_ptr"] = dy, y, dots
     args["dy_step"], args["dy_dims"], args["DY_ALIGN"] = _addressing(dy, dx, vec)
     args["y_step"], args["y_dims"], args["Y_ALIGN"] = _addressing(y, dx, vec)
-    _launch(plan, kernels.held_bwd_kernel, kernels.streamed_bwd_kernel, args, backward=True)
+    _launch(plan, kernels.held_bwd_kernel, kernels.streamed_bwd_kernel, args, [dy, y])
     if sink_prob is not None:
         batches, heads, queries = sink_prob.shape
         plan.launch(
@@ -88,16 +90,23 @@ def _row_arguments(plan: Plan, scale: Passed, triangle: int) -> dict[str, Any]:
     }
 
 
-def _launch(plan: Plan, held: Any, streamed: Any, args: dict[str, Any], backward: bool) -> None:
-    n_rows, vec = args["n_rows"], args["VEC"]
+def _launch(
+    plan: Plan, held: Any, streamed: Any, args: dict[str, Any], inputs: list[TensorMeta]
+) -> None:
+    out, n_rows, vec = plan.outputs[0], args["n_rows"], args["VEC"]
     body = args["n_cols"] // vec * vec
-    tile = tiles.choose(body, plan.outputs[0].dtype.itemsize, backward)
+    backward, causal = len(inputs) == 2, args["triangle"] is not None
+    masked = args.get("mask_ptr") is not None
+    tile = tiles.choose(body, out.dtype.itemsize, backward, causal, masked)
     args["CHUNK"] = tile.chunk
     args["num_warps"] = max(1, tile.threads // plan.gpu.warp_size)
+    args.update(tile.extra)
     if tile.chunks:
-        args["ahead"] = tile.ahead or None
-        fewest = 1 if args["triangle"] and tile.rows == 1 else tile.fewest
-        plan.launch(held, (cdiv(n_rows, tile.rows),), ROWS=tile.rows, CHUNKS=tile.chunks, FEWEST=fewest, **args, **dict(tile.extra))
+        prefetches = not INTERPRET and plan.gpu.backend == "cuda" and int(plan.gpu.arch) >= 90
+        prefetches = prefetches and all(x.strides == out.strides for x in inputs)
+        args["ahead"] = tile.ahead if prefetches and tile.ahead else None
+        args["FEWEST"] = 1 if causal and tile.rows == 1 else tile.fewest
+        plan.launch(held, (cdiv(n_rows, tile.rows),), ROWS=tile.rows, CHUNKS=tile.chunks, **args)
         return
 
     # With too few rows to fill the GPU, each is cut into segments, whose sums meet in scratch.
@@ -150,10 +159,3 @@ def _sharing(dims: tuple[Any, ...], n_cols: int) -> tuple[Divisor, Divisor]:
     if len(dims) > 1 and dims[0] and not dims[2] and dims[1][0] * n_cols > _CACHED_MASK_BYTES:
         return dims[3], dims[1]
     return divisor(1), divisor(1)
-
-
-def divisor(d: int) -> Divisor:
-    """(d, multiplier, shift), so that n // d == n * multiplier >> shift for every n below 2^31."""
-    d = d or 1  # An empty tensor launches nothing.
-    shift = 31 + (d - 1).bit_length()
-    return d, cdiv(1 << shift, d), shift

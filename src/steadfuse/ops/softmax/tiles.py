@@ -21,11 +21,13 @@ def vector_width(n_cols: int, itemsize: int) -> int:
     return vec if n_cols % vec == 0 or n_cols > 128 else 1
 
 
-def choose(body: int, itemsize: int, backward: bool) -> Tile:
+def choose(body: int, itemsize: int, backward: bool, causal: bool, masked: bool) -> Tile:
     width = next_power_of_2(body)
     if width > 16384:
         return Tile(512, 1, 8192, 0)
-    if width <= 256:
-        width = max(width, 8)
-        return Tile(128, 2048 // width, width, 1)
-    return Tile(max(64, width // 64), max(1, 4096 // width), width // 8, 8, (), 5, 100*(width>2048))
+    if width <= 128:
+        width = max(width, 16)
+        return Tile(128, 2048 // width, width // 2, 2)
+    threads = max(64, width // 32)
+    ahead = (8 << 20) // (width * itemsize) // (1 + backward) if width >= 4096 else 0
+    return Tile(threads, max(1, 2048 // width), width // 4, 4, (), 3, ahead)

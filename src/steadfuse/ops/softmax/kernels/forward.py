@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from steadfuse.ops.layout.kernels import divide
 from steadfuse.ops.softmax.kernels import rows
 
 
@@ -50,7 +51,7 @@ def _normaliser(
     if sink_ptr is None:
         factor = tl.div_rn(1.0, tl.where(total == 0, 1.0, total))
     else:
-        head = rows.divide(rows.divide(row, heads[0])[0], heads[1])[1]
+        head = divide(divide(row, heads[0])[0], heads[1])[1]
         sink = tl.load(sink_ptr + head.to(tl.int64) * heads[2])
         top = tl.maximum(peak, sink.to(tl.float32))
         rescale, weight = _exp(peak, top), _exp(sink.to(tl.float32), top)

@@ -13,18 +13,7 @@ Columns are counted from the start of the body. A *piece* is a tile of the body,
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def divide(n: tl.tensor, by: tl.tuple) -> tl.tuple:
-    """(quotient, remainder). `by` is (divisor, multiplier, shift), from `planning.divisor`.
-
-    A GPU has no integer division, and five emulated ones took a fifth of a masked row's time.
-    """
-    if n.dtype == tl.int64:
-        quotient = n // by[0]
-    else:
-        quotient = ((n.to(tl.int64) * by[1]) >> by[2]).to(tl.int32)
-    return quotient, n - quotient * by[0]
+from steadfuse.ops.layout.kernels import divide
 
 
 @triton.jit
@@ -179,9 +168,11 @@ def chunks_in_use(
     SKIP: tl.constexpr,
 ) -> tl.tensor:
     """How many chunks of a held row need arithmetic. With SKIP, zeroes those beyond the triangle."""
-    used = tl.cdiv(n_cols // VEC * VEC, CHUNK)
+    end = n_cols // VEC * VEC
     if SKIP:
-        used = tl.maximum(tl.cdiv(tl.max(tl.minimum(span[3], span[1])), CHUNK), 1)
+        end = tl.max(tl.minimum(span[3], span[1]))
+    used = tl.maximum(tl.cdiv(end, CHUNK), 1)  # An empty row still has edges, or a sink.
+    if SKIP:
         for i in tl.static_range(1, CHUNKS):
             tl.store(out + pieces[i][0], 0.0, mask=pieces[i][3] & (used <= i))
     return used

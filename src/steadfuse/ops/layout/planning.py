@@ -1,0 +1,57 @@
+"""The host side of `kernels`."""
+
+import math
+
+from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2
+
+Divisor = tuple[int, int, int]
+
+_TILE = 4096
+_FEWEST_ELEMENTS = 1 << 16  # Below this, a second launch costs more than scattered reads.
+
+
+def divisor(d: int) -> Divisor:
+    """(d, multiplier, shift), so that n // d == n * multiplier >> shift for every n below 2^31."""
+    d = d or 1  # An empty tensor launches nothing.
+    shift = 31 + (d - 1).bit_length()
+    return d, cdiv(1 << shift, d), shift
+
+
+def untransposed(plan: Plan, x: TensorMeta) -> TensorMeta:
+    """x, or a copy with dense rows if x is dense along another dimension.
+
+    Read along such rows, each element would fetch a 32-byte sector of its own.
+    """
+    if len(x.shape) < 2 or x.strides[-1] <= 1:
+        return x
+    shape = [n if stride else 1 for n, stride in zip(x.shape, x.strides, strict=True)]
+    dense = next((d for d, n in enumerate(shape) if n > 1 and x.strides[d] == 1), None)
+    if dense is None or shape[-1] == 1 or math.prod(x.shape) < _FEWEST_ELEMENTS:
+        return x
+    import steadfuse.ops.layout.kernels as kernels
+
+    out = plan.scratch(shape, x.dtype)
+    others = [d for d in range(len(shape) - 1) if d != dense]
+    strides = [x.strides[d] for d in (*others, -1) if shape[d] > 1]
+    align = math.gcd(16 // x.dtype.itemsize, shape[dense], shape[-1], *strides) if x.aligned else 1
+    rows = min(64, next_power_of_2(shape[dense]))
+    cols = _TILE // rows
+    tiles = cdiv(shape[dense], rows), cdiv(shape[-1], cols)
+    plan.launch(
+        kernels.transpose_kernel,
+        (math.prod(tiles) * math.prod(shape[d] for d in others),),
+        out_ptr=out,
+        x_ptr=x,
+        tiles=tuple(map(divisor, tiles)),
+        dims=tuple((divisor(shape[d]), x.strides[d], out.strides[d]) for d in others) or None,
+        x_step=x.strides[-1],
+        out_step=out.strides[dense],
+        n_rows=shape[dense],
+        n_cols=shape[-1],
+        ALIGN=align,
+        ROWS=rows,
+        COLS=cols,
+        num_warps=4,
+    )
+    kept = tuple(s if old else 0 for s, old in zip(out.strides, x.strides, strict=True))
+    return out._replace(shape=x.shape, strides=kept)

@@ -1,0 +1,61 @@
+"""Every op joins the contract here: a function of tensors, and a maker of its arguments."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from support import coin, randn
+
+import steadfuse as sf
+
+ops = torch.ops.steadfuse
+
+
+class Subject(NamedTuple):
+    name: str
+    call: Callable  # Tensors to a tensor. Differentiable in each floating-point argument.
+    make: Callable  # (batch, length) to its arguments. Either may be 0.
+
+
+def scores(batch, n):
+    return randn(batch, 2, 5, n, dtype=torch.bfloat16)
+
+
+def squares(batch, n):
+    return randn(batch, n, n, dtype=torch.float16)
+
+
+def op_pair(name, make, *more):
+    forward, backward = getattr(ops, f"{name}_forward"), getattr(ops, f"{name}_backward")
+    return [
+        Subject(
+            f"{name}_forward",
+            lambda *tensors: forward(*tensors, 0.5),
+            lambda b, n: [make(b, n), *(other(b, n) for other in more)],
+        ),
+        Subject(
+            f"{name}_backward",
+            lambda dy, y: backward(dy, y, 0.5),
+            lambda b, n: [make(b, n), make(b, n).softmax(-1)],
+        ),
+    ]
+
+
+SUBJECTS = [
+    *op_pair("scaled_softmax", scores),
+    *op_pair("scaled_masked_softmax", scores, lambda b, n: coin(b, 1, 5, n)),
+    *op_pair("scaled_upper_triang_masked_softmax", squares),
+    *op_pair("scaled_aligned_causal_masked_softmax", scores),
+    Subject(
+        "softmax",
+        lambda x, mask, sink: sf.softmax(x, 0.5, mask=mask, causal=True, sink=sink),
+        lambda b, n: [scores(b, n), coin(b, 1, 1, n), randn(2)],
+    ),
+    Subject(
+        "FusedScaleMaskSoftmax",
+        lambda x, mask, module=sf.nn.FusedScaleMaskSoftmax(): module(  # noqa: B008
+            x, mask, "padding_causal_bottom_right", 0.5
+        ),
+        lambda b, n: [scores(b, n), coin(b, 1, 5, n)],
+    ),
+]

@@ -1,0 +1,258 @@
+"""The rules that every op follows."""
+
+import concurrent.futures
+
+import pytest
+import torch
+from subjects import SUBJECTS, ops
+from support import DEVICE
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from steadfuse.runtime import compiler
+from steadfuse.runtime.platform import H100
+from steadfuse.runtime.registry import OPS
+
+every_op = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
+
+
+def like(tensor):
+    """The same values each time, for an incoming gradient."""
+    values = torch.arange(tensor.numel(), device=tensor.device).sin()
+    return values.to(tensor.dtype).view(tensor.shape)
+
+
+def results(call, tensors, make_gradient=like):
+    """The output, then the gradient of each floating-point argument."""
+    tensors = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+    output = call(*tensors)
+    leaves = [t for t in tensors if t.requires_grad]
+    return [output.detach(), *torch.autograd.grad(output, leaves, make_gradient(output))]
+
+
+def assert_identical(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+class PlannedCalls(TorchDispatchMode):
+    """Records (planner, arguments) of each planned op that runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        namespace, _, name = op.name().partition("::")
+        if namespace == OPS.namespace:
+            planner = OPS.planners[name]
+            self.calls.append((planner, planner.signature.complete(args)))
+        return op(*args, **(kwargs or {}))
+
+
+def planned_calls(subject, batch=2, n=24):
+    with PlannedCalls() as recorder:
+        results(subject.call, subject.make(batch, n))
+    return recorder.calls
+
+
+def test_every_op_has_joined():
+    assert set(OPS.composites) <= {subject.name for subject in SUBJECTS}
+    reached = {planner for subject in SUBJECTS for planner, _ in planned_calls(subject)}
+    assert reached == set(OPS.planners.values())
+
+
+def reversed_dimensions(t):
+    order = list(reversed(range(t.dim())))
+    return t.permute(order).contiguous().permute(order)
+
+
+LAYOUTS = {
+    "transposed": reversed_dimensions,
+    "strided": lambda t: torch.stack([t, torch.ones_like(t)], -1)[..., 0],
+    "padded": lambda t: torch.cat([t, torch.ones_like(t[..., :1])], -1)[..., :-1],
+    "unaligned": lambda t: torch.cat([t.new_ones(1), t.flatten()])[1:].view(t.shape),
+    "expanded": lambda t: t[:1].expand(t.shape),
+    "expanded rows": lambda t: t[..., :1].expand(t.shape),
+}
+
+
+@every_op
+@pytest.mark.parametrize("n", [24, 131])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_gives_the_result_of_a_contiguous_copy(subject, layout, n):
+    arrange = LAYOUTS[layout]
+    tensors = [arrange(t) for t in subject.make(2, n)]
+    got = results(subject.call, tensors, lambda y: arrange(like(y)))
+    copies = [t.clone(memory_format=torch.contiguous_format) for t in tensors]
+    expected = results(subject.call, copies, lambda y: arrange(like(y)).contiguous())
+    assert got[0].is_contiguous()
+    torch.testing.assert_close(got, expected)  # Narrower loads may add in another order.
+
+
+@every_op
+@pytest.mark.parametrize(("batch", "n"), [(0, 8), (2, 0), (0, 0)])
+def test_empty(subject, batch, n):
+    tensors = subject.make(batch, n)
+    output, *gradients = results(subject.call, tensors)
+    assert output.numel() == 0
+    assert [g.shape for g in gradients] == [t.shape for t in tensors if t.is_floating_point()]
+    assert not any(g.any() for g in gradients)
+
+
+@every_op
+def test_nothing_is_written_and_a_second_run_is_identical(subject):
+    tensors = subject.make(2, 131)
+    tensors.append(like(subject.call(*tensors)))
+    copies = [t.clone() for t in tensors]
+    first, second = (results(subject.call, tensors[:-1], lambda _: tensors[-1]) for _ in range(2))
+    assert_identical(first, second)
+    assert_identical(tensors, copies)
+    assert not any(t._version for t in tensors)
+
+
+@every_op
+def test_modes_do_not_change_the_result(subject):
+    tensors = subject.make(2, 24)
+    expected = results(subject.call, tensors)
+    for mode in (torch.no_grad(), torch.inference_mode()):
+        with mode:
+            assert_identical(subject.call(*tensors), expected[0])
+    for dtype in (torch.float16, torch.bfloat16):
+        with torch.autocast(DEVICE.type, dtype):
+            assert_identical(results(subject.call, tensors), expected)
+
+
+@every_op
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(subject, reentrant):
+    tensors = [t.requires_grad_(t.is_floating_point()) for t in subject.make(2, 24)]
+    output = checkpoint(subject.call, *tensors, use_reentrant=reentrant)
+    output.backward(like(output))
+    got = [output.detach(), *(t.grad for t in tensors if t.requires_grad)]
+    assert_identical(got, results(subject.call, tensors))
+
+
+@every_op
+def test_meta_tensors(subject):
+    tensors = subject.make(2, 24)
+    got = results(subject.call, [t.to("meta") for t in tensors])
+    expected = results(subject.call, tensors)
+    assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in expected]
+
+
+@every_op
+@pytest.mark.uninterpreted
+def test_compile_with_dynamic_shapes(subject):
+    torch.compiler.reset()
+    backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
+    compiled = torch.compile(subject.call, fullgraph=True, dynamic=True, backend=backend)
+    for batch, n, stance in [(3, 24, "default"), (4, 37, "fail_on_recompile")]:
+        tensors = subject.make(batch, n)
+        with torch.compiler.set_stance(stance):
+            got = results(compiled, tensors)
+        torch.testing.assert_close(got, results(subject.call, tensors))
+
+
+@every_op
+@pytest.mark.uninterpreted
+def test_export_keeps_the_gradient(subject):
+    class Model(torch.nn.Module):
+        def forward(self, *tensors):
+            return subject.call(*tensors)
+
+    tensors = subject.make(2, 24)
+    exported = torch.export.export(Model(), tuple(tensors)).module()
+    assert_identical(results(exported, tensors), results(subject.call, tensors))
+
+
+@every_op
+@pytest.mark.uninterpreted
+def test_opcheck(subject):
+    seen = []
+
+    class PublicCalls(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, op, types, args=(), kwargs=None):
+            if op is getattr(ops, subject.name, None):
+                seen.append((op.default, args))
+            return op(*args, **(kwargs or {}))
+
+    with PublicCalls():
+        subject.call(*(t.requires_grad_(t.is_floating_point()) for t in subject.make(2, 24)))
+    for planner, args in planned_calls(subject):
+        args = tuple(a.detach() if isinstance(a, torch.Tensor) else a for a in args)
+        seen.append((getattr(ops, planner.signature.name).default, args))
+    for op, args in seen:
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+@every_op
+@pytest.mark.compiler
+def test_new_sizes_compile_nothing(subject):
+    """Within a size class, a launch has two variants: for rows of whole vectors, and for others."""
+    variants, launches = set(), 0
+    for batch, n in [(1, 265), (2, 264), (3, 272), (16, 273), (5, 300), (1, 320)]:
+        calls = planned_calls(subject, batch, n)
+        plans = [p.plan(p.signature.describe(args), lambda _: H100) for p, args in calls]
+        launches = sum(len(plan.launches) for plan in plans)
+        variants |= {compiler.specialise(step)[0] for plan in plans for step in plan.launches}
+    assert 0 < len(variants) <= 2 * launches
+
+
+@every_op
+@pytest.mark.gpu
+def test_both_executors_agree(subject):
+    for planner, args in planned_calls(subject, n=131):
+        with torch.no_grad():
+            native = getattr(ops, planner.signature.name)(*args)
+            assert_identical(planner.run_in_python(*args), native)
+
+
+@every_op
+@pytest.mark.gpu
+def test_a_side_stream(subject):
+    tensors = subject.make(2, 131)
+    expected = results(subject.call, tensors)
+    late = [torch.zeros_like(t) for t in tensors]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        torch._foreach_copy_(late, tensors)
+        got = results(subject.call, late)
+    torch.cuda.synchronize()
+    assert_identical(got, expected)
+
+
+@every_op
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [131, 139], ids=["seen", "planned during capture"])
+def test_cuda_graphs(subject, n):
+    """A capture also fails on any synchronisation with the host."""
+    results(subject.call, subject.make(2, 131))
+    tensors = subject.make(2, n)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = results(subject.call, tensors)
+    for old, new in zip(tensors, subject.make(2, n), strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert_identical(got, results(subject.call, tensors))
+
+
+@every_op
+@pytest.mark.uninterpreted
+def test_new_threads(subject):
+    inputs = [subject.make(2, n) for n in range(30, 38)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(lambda tensors: subject.call(*tensors), inputs))
+    assert_identical(got, [subject.call(*tensors) for tensors in inputs])
+
+
+@every_op
+@pytest.mark.gpu
+def test_a_gpu_that_is_not_current(subject):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    tensors = subject.make(2, 131)
+    got = results(subject.call, [t.to("cuda:1") for t in tensors])
+    assert torch.cuda.current_device() == 0
+    assert_identical([t.to(DEVICE) for t in got], results(subject.call, tensors))

@@ -1,0 +1,71 @@
+"""Every kernel compiles for each GPU generation, with none present."""
+
+import re
+
+import pytest
+import torch
+
+import steadfuse  # noqa: F401
+from steadfuse.runtime import compiler
+from steadfuse.runtime.platform import H100, Gpu
+from steadfuse.runtime.registry import OPS
+
+pytestmark = pytest.mark.compiler
+
+TARGETS = [
+    Gpu("cuda", 80, 32, 108),
+    H100,
+    Gpu("cuda", 100, 32, 148),
+    Gpu("hip", "gfx942", 64, 304),
+]
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def softmax_calls(x):
+    batch, heads, queries, keys = x.shape
+    mask = meta(batch, 1, queries, keys, dtype=torch.bool)
+    return [
+        ("_softmax", x, 1.0, 0, None),
+        ("_softmax_backward", x, x, 1.0, 0),
+        ("_sink_softmax", x, 1.0, 2, mask, meta(heads)),
+        ("_sink_softmax_backward", x, x, 1.0, 2, meta(*x.shape[:3], dtype=torch.float32)),
+    ]
+
+
+CALLS = {
+    "short rows": softmax_calls(meta(2, 4, 49, 49, dtype=torch.float16)),
+    "transposed": softmax_calls(meta(2, 4, 512, 512, dtype=torch.float32).mT),
+    "odd held rows": softmax_calls(meta(2, 4, 4097, 4097)),
+    "streamed rows": softmax_calls(meta(2, 4, 512, 65536)),
+    "rows in segments": softmax_calls(meta(1, 2, 1, 999_999)),
+}
+
+
+def compile_call(gpu, name, *args):
+    planner = OPS.planners[name]
+    plan = planner.plan(planner.signature.describe(args), lambda _: gpu)
+    return [compiler.compile_variant(compiler.specialise(step)[0], gpu) for step in plan.launches]
+
+
+def test_every_planned_op_is_covered():
+    assert {call[0] for calls in CALLS.values() for call in calls} == set(OPS.planners)
+
+
+@pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))
+@pytest.mark.parametrize("case", CALLS)
+def test_compiles(case, gpu):
+    for call in CALLS[case]:
+        kernels = compile_call(gpu, *call)
+        assert kernels
+        assert all(k.asm["cubin" if gpu.backend == "cuda" else "hsaco"] for k in kernels)
+
+
+@pytest.mark.parametrize("n", [512, 1500, 4097, 50257])
+def test_rows_of_any_length_move_in_16_byte_vectors(n):
+    for call in softmax_calls(meta(2, 4, 512, n))[:2]:
+        (kernel,) = compile_call(H100, *call)
+        for access in ("ld", "st"):
+            assert re.search(rf"{access}\.global\S*\.v4\.b32", kernel.asm["ptx"])

@@ -1,0 +1,44 @@
+"""The device under test, and the one accuracy rule."""
+
+import os
+import subprocess
+import sys
+
+import torch
+
+from steadfuse.runtime.platform import INTERPRET
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() and not INTERPRET else torch.device("cpu")
+FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def coin(*shape, p=0.3):
+    return (torch.rand(shape) < p).to(DEVICE)
+
+
+def assert_accurate(name, ours, plain, exact, scale=None):
+    """Against fp64, our error is at most twice plain PyTorch's in the same dtype.
+
+    Where few values matter, PyTorch's error can be zero by luck. So the rounding of one value is
+    allowed instead: of the largest in `scale`, by default the exact result. In fp32, where each
+    step of the arithmetic shows, that of four.
+    """
+    assert (ours.shape, ours.dtype) == (plain.shape, plain.dtype), name
+    error, plain_error = ((t.detach().double() - exact).norm().item() for t in (ours, plain))
+    largest = (exact if scale is None else scale).abs().max().item()
+    roundings = 4 if ours.dtype == torch.float32 else 1
+    allowed = max(2 * plain_error, roundings * torch.finfo(ours.dtype).eps * largest)
+    assert error <= allowed, f"{name}: error {error:.3g}, where PyTorch's is {plain_error:.3g}"
+
+
+def run_python(code, **environment):
+    """Runs `code` in a new process, and requires it to succeed."""
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
