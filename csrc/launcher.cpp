@@ -212,10 +212,9 @@ class Call {
       for (size_t i = 0; i < params.size(); ++i) params[i] = &step.params[i];
       for (int64_t i : step.patches) params.at(i) = &slots_.at(step.params.at(i));
       auto pointers = reinterpret_cast<void**>(const_cast<int64_t**>(params.data()));
-      check_driver(driver,
-                   driver.launch_kernel(step.function, step.grid[0], step.grid[1], step.grid[2],
-                                        step.threads, 1, 1, step.shared_bytes, stream, pointers,
-                                        nullptr));
+      check_driver(driver, driver.launch_kernel(step.function, step.grid[0], step.grid[1],
+                                                step.grid[2], step.threads, 1, 1, step.shared_bytes,
+                                                stream, pointers, nullptr));
     }
   }
 

@@ -26,7 +26,11 @@ def mesh(tmp_path):
 def test_gradients_are_those_of_the_bare_model(mesh, sharded):
     bare = GPT(Size(layers=1, width=16, heads=2, context=12, batch=2), fused=True).to(DEVICE)
     model = copy.deepcopy(bare)
-    wrapped = fully_shard(model, mesh=mesh) if sharded else torch.nn.parallel.DistributedDataParallel(model)
+    wrapped = (
+        fully_shard(model, mesh=mesh)
+        if sharded
+        else torch.nn.parallel.DistributedDataParallel(model)
+    )
     tokens = torch.randint(256, (2, 13), device=DEVICE)
     bare(tokens).backward()
     wrapped(tokens).backward()

@@ -12,12 +12,7 @@ from steadfuse.runtime.registry import OPS
 
 pytestmark = pytest.mark.compiler
 
-TARGETS = [
-    Gpu("cuda", 80, 32, 108),
-    H100,
-    Gpu("cuda", 100, 32, 148),
-    Gpu("hip", "gfx942", 64, 304),
-]
+TARGETS = [Gpu("cuda", 80, 32, 108), H100, Gpu("cuda", 100, 32, 148), Gpu("hip", "gfx942", 64, 304)]
 
 
 def meta(*shape, dtype=torch.bfloat16):

@@ -30,7 +30,11 @@ BAD_CALLS = [
     (lambda x: ops.scaled_masked_softmax_forward(x, None, 1.0), TypeError, "mask must be a tensor"),
     (lambda x: ops.scaled_softmax_forward(None, 1.0), TypeError, "input must be a tensor"),
     (lambda x: ops.scaled_upper_triang_masked_softmax_forward(x[0], 1.0), ValueError, "square"),
-    (lambda x: ops.scaled_upper_triang_masked_softmax_backward(x[0], x[0], 1.0), ValueError, "square"),
+    (
+        lambda x: ops.scaled_upper_triang_masked_softmax_backward(x[0], x[0], 1.0),
+        ValueError,
+        "square",
+    ),
     (lambda x: ops.scaled_softmax_backward(x[:1], x, 1.0), ValueError, "output_grad has shape"),
     (lambda x: ops.scaled_softmax_backward(x.half(), x, 1.0), TypeError, "output_grad is"),
     (lambda x: module(x, None, "banded"), ValueError, "attn_mask_type must be .* 'banded'"),

@@ -104,6 +104,8 @@ def test_more_than_2_to_the_32_scores():
         torch.testing.assert_close(y[-4:].float().sum(-1).cpu(), torch.ones(4), rtol=0.01, atol=0)
         backward = torch.ops.steadfuse.scaled_softmax_backward
         dx = backward(x[None, None], y[None, None], 1.0)[..., -4:, :].clone()
-        assert torch.equal(dx, backward(x[None, None, -4:].clone(), y[None, None, -4:].clone(), 1.0))
+        assert torch.equal(
+            dx, backward(x[None, None, -4:].clone(), y[None, None, -4:].clone(), 1.0)
+        )
         del x, y
         torch.cuda.empty_cache()

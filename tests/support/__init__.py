@@ -8,7 +8,9 @@ import torch
 
 from steadfuse.runtime.platform import INTERPRET
 
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() and not INTERPRET else torch.device("cpu")
+DEVICE = (
+    torch.device("cuda", 0) if torch.cuda.is_available() and not INTERPRET else torch.device("cpu")
+)
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 
 

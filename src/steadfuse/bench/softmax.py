@@ -127,7 +127,7 @@ def _future(x: Tensor) -> Tensor:
 
 
 def _torch_peers(problem: Problem, x: Tensor, mask: Tensor | None) -> dict[str, Callable[[], Any]]:
-    """Makers of functions of (x, sink). Eager gets its triangle ready-made, and compile fuses it."""
+    """Makers of functions of (x, sink). Eager's triangle is ready-made, and compile fuses its."""
 
     def hidden(x: Tensor) -> Tensor | None:
         if not problem.causal:
@@ -159,7 +159,9 @@ def _bound(make: Callable[[], Any], *args: Any) -> Contender:
 def _forward(kind: str, problem: Problem, device: torch.device) -> Work:
     x, _, mask = problem.inputs(device)
     args = (x, 1.0) if mask is None else (x, mask, 1.0)
-    contenders = {OURS: _bound(lambda: getattr(torch.ops.steadfuse, f"{_OPS[kind]}_forward"), *args)}
+    contenders = {
+        OURS: _bound(lambda: getattr(torch.ops.steadfuse, f"{_OPS[kind]}_forward"), *args)
+    }
     if kind != "aligned":
         contenders["apex"] = _bound(lambda: _apex(kind).forward, *args)
     contenders |= {name: _bound(make, x) for name, make in _torch_peers(problem, x, mask).items()}

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import Function, forward_ad
 
 _transforms_active = torch._C._are_functorch_transforms_active
-_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_any_requires_grad = torch._C._any_requires_grad
 
 
 def differentiable(op: Callable[..., Any], function: type[Function]) -> Callable[..., Any]:

@@ -63,7 +63,7 @@ class CudaDriver:
         return self._contexts[device.index]
 
     def load(self, compiled: Any, device: torch.device) -> tuple[int, list[int] | None]:
-        """Loads a compiled kernel for good. Gives its handle, and its parameters' sizes if known."""
+        """Loads a kernel for good. Gives its handle, and its parameters' sizes if known."""
         module, function = c_void_p(), c_void_p()
         self._call("cuCtxPushCurrent_v2", c_void_p(self.context(device)))
         try:

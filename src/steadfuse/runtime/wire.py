@@ -91,7 +91,8 @@ class Codec:
         return struct.pack(f"{len(words)}q", *words)
 
     def _device(self, device_type: int, index: int) -> torch.device:
-        device = torch.device(self._device_types[device_type], index if index >= 0 else None)
+        name = self._device_types[device_type]
+        device = torch.device(name, index) if index >= 0 else torch.device(name)
         self._device_codes[device] = (device_type, index)
         self._devices[device_type, index] = device
         return device

@@ -13,7 +13,8 @@ def divide(n: tl.tensor, by: tl.tuple) -> tl.tuple:
     if n.dtype == tl.int64:
         quotient = n // by[0]
     else:
-        quotient = ((n.to(tl.int64) * by[1]) >> by[2]).to(tl.int32)
+        product = n.to(tl.int64) * by[1]
+        quotient = (product >> by[2]).to(tl.int32)
     return quotient, n - quotient * by[0]
 
 

@@ -120,10 +120,8 @@ def _define_pair(name: str, triangle: int, *, masked: bool = False, square: bool
         f"{name}_forward({inputs}, float scale_factor) -> Tensor",
         masked_forward if masked else forward,
     )
-    OPS.composite(
-        f"{name}_backward(Tensor output_grad, Tensor softmax_results, float scale_factor) -> Tensor",
-        backward,
-    )
+    inputs = "Tensor output_grad, Tensor softmax_results"
+    OPS.composite(f"{name}_backward({inputs}, float scale_factor) -> Tensor", backward)
 
 
 _define_pair("scaled_softmax", NONE)

@@ -83,7 +83,9 @@ def _row_arguments(plan: Plan, scale: Passed, triangle: int) -> dict[str, Any]:
         "out_ptr": out,
         "n_rows": math.prod(shape[:-1]),
         "n_cols": shape[-1],
-        "triangle": (divisor(shape[-2]), first_row_sees(triangle, *shape[-2:])) if triangle else None,
+        "triangle": (divisor(shape[-2]), first_row_sees(triangle, *shape[-2:]))
+        if triangle
+        else None,
         "scale": scale,
         "VEC": vec,
         "RAGGED": shape[-1] % vec != 0,
@@ -127,7 +129,7 @@ def _launch(
 def _addressing(
     tensor: TensorMeta | None, out: TensorMeta, vec: int
 ) -> tuple[int | None, tuple[Any, ...] | None, int]:
-    """(step, dims, ALIGN) of an input that broadcasts to `out`, as `kernels.rows.source` takes them."""
+    """(step, dims, ALIGN) for `kernels.rows.source`, of an input that broadcasts to `out`."""
     if tensor is None:
         return None, None, 1
     shape = out.shape
@@ -151,7 +153,11 @@ def _addressing(
             dims += (stride, size)
     # The count of dimensions is compiled in, so a batch or a query count of 1 must not change it.
     dims += (0, 1) * (3 - len(dims) // 2)
-    return step, tuple(divisor(n) if i % 2 else n for i, n in enumerate(dims[:-1])), vec if aligned else 1
+    return (
+        step,
+        tuple(divisor(n) if i % 2 else n for i, n in enumerate(dims[:-1])),
+        vec if aligned else 1,
+    )
 
 
 def _sharing(dims: tuple[Any, ...], n_cols: int) -> tuple[Divisor, Divisor]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from steadfuse.runtime.plan import cdiv, next_power_of_2
+from steadfuse.runtime.plan import next_power_of_2
 
 
 class Tile(NamedTuple):

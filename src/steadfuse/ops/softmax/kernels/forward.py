@@ -45,7 +45,13 @@ def _exp(z: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _normaliser(
-    peak: tl.tensor, total: tl.tensor, sink_ptr: tl.tensor, sink_prob_ptr: tl.tensor, heads: tl.tuple, row: tl.tensor, wanted: tl.tensor
+    peak: tl.tensor,
+    total: tl.tensor,
+    sink_ptr: tl.tensor,
+    sink_prob_ptr: tl.tensor,
+    heads: tl.tuple,
+    row: tl.tensor,
+    wanted: tl.tensor,
 ) -> tl.tensor:
     """What exp(z - peak) is multiplied by. `heads` is (rows per head, count, the sink's stride)."""
     if sink_ptr is None:

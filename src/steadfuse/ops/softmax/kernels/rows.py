@@ -32,7 +32,12 @@ def row_at(index: tl.tensor, sharing: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def locate(
-    row: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor, triangle: tl.tuple, VEC: tl.constexpr, RAGGED: tl.constexpr
+    row: tl.tensor,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+    triangle: tl.tuple,
+    VEC: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> tl.tuple:
     """The row's *span*: (head, body, end, end of the visible part). Empty past the last row.
 
@@ -49,7 +54,9 @@ def locate(
 
 
 @triton.jit
-def body_piece(cols: tl.tensor, span: tl.tuple, VEC: tl.constexpr, CAUSAL: tl.constexpr) -> tl.tuple:
+def body_piece(
+    cols: tl.tensor, span: tl.tuple, VEC: tl.constexpr, CAUSAL: tl.constexpr
+) -> tl.tuple:
     stored = cols < span[1]
     loaded, visible = stored, stored
     if CAUSAL:
@@ -113,7 +120,14 @@ def steps_of(
 
 
 @triton.jit
-def source(ptr: tl.tensor, step: tl.tensor, dims: tl.tuple, row: tl.tensor, span: tl.tuple, ALIGN: tl.constexpr) -> tl.tensor:
+def source(
+    ptr: tl.tensor,
+    step: tl.tensor,
+    dims: tl.tuple,
+    row: tl.tensor,
+    span: tl.tuple,
+    ALIGN: tl.constexpr,
+) -> tl.tensor:
     """Where an input's row body starts, in elements a multiple of ALIGN.
 
     `dims` is (stride, size, stride, size, ..., stride), from the innermost leading dimension out.
@@ -130,7 +144,9 @@ def source(ptr: tl.tensor, step: tl.tensor, dims: tl.tuple, row: tl.tensor, span
 
 
 @triton.jit
-def target(ptr: tl.tensor, row: tl.tensor, n_cols: tl.tensor, span: tl.tuple, VEC: tl.constexpr) -> tl.tensor:
+def target(
+    ptr: tl.tensor, row: tl.tensor, n_cols: tl.tensor, span: tl.tuple, VEC: tl.constexpr
+) -> tl.tensor:
     return source(ptr, None, (n_cols,), row, span, VEC)
 
 
@@ -167,7 +183,7 @@ def chunks_in_use(
     VEC: tl.constexpr,
     SKIP: tl.constexpr,
 ) -> tl.tensor:
-    """How many chunks of a held row need arithmetic. With SKIP, zeroes those beyond the triangle."""
+    """How many chunks of a held row need arithmetic. SKIP zeroes those beyond the triangle."""
     end = n_cols // VEC * VEC
     if SKIP:
         end = tl.max(tl.minimum(span[3], span[1]))
