@@ -52,6 +52,8 @@ def test_every_planned_op_is_covered():
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: str(gpu.arch))
 @pytest.mark.parametrize("case", CALLS)
 def test_compiles(case, gpu):
+    if gpu.backend == "hip":
+        pytest.importorskip("triton", "3.5", reason="older ones need ROCm's own linker")
     for call in CALLS[case]:
         kernels = compile_call(gpu, *call)
         assert kernels

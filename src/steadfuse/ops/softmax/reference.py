@@ -17,8 +17,9 @@ def hide_triangle(x: Tensor, triangle: int, fill: float) -> Tensor:
     if not triangle:
         return x
     n_queries, n_keys = x.shape[-2:]
-    hidden = torch.ones(n_queries, n_keys, dtype=torch.bool, device=x.device)
-    return x.masked_fill(hidden.triu(first_row_sees(triangle, n_queries, n_keys)), fill)
+    queries, keys = (torch.arange(n, device=x.device) for n in (n_queries, n_keys))
+    hidden = keys >= queries[:, None] + first_row_sees(triangle, n_queries, n_keys)
+    return x.masked_fill(hidden, fill)
 
 
 def _scores(x: Tensor, scale: float, triangle: int, mask: Tensor | None) -> Tensor:
