@@ -229,7 +229,7 @@ class Call {
 
 // A stable-ABI kernel is a bare function pointer, so each op gets a function of its own.
 // Ops are never freed: the dispatcher may call them until the process ends.
-constexpr size_t kMaxOps = 512;
+constexpr size_t kMaxOps = 1024;
 std::array<Op*, kMaxOps> ops;
 std::atomic<size_t> num_ops{0};
 

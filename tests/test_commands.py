@@ -33,9 +33,10 @@ def test_doctor_reports_a_broken_op(broken, monkeypatch, capsys):
 
 def test_the_fused_model_learns_as_its_twin_does():
     size = Size(layers=2, width=32, heads=2, context=40, batch=8)
-    fused, plain = training.train(text.load(None), 60, size, DEVICE, Console(quiet=True))
+    fused, *others = training.train(text.load(None), 60, size, DEVICE, Console(quiet=True))
     assert fused.losses[-1] < 0.7 * fused.losses[0]
-    assert fused.losses == pytest.approx(plain.losses, rel=0.01)
+    for other in others:
+        assert fused.losses == pytest.approx(other.losses, rel=0.01)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

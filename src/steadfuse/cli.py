@@ -47,7 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     timing.add_argument("--only", default="", metavar="TEXT", help="cases whose name has TEXT")
     timing.add_argument(
-        "--skip", action="append", default=[], metavar="PEER", help="leave out a peer; repeatable"
+        "--skip",
+        action="append",
+        default=[],
+        choices=bench.PEERS,
+        help="leave out a peer; repeatable",
     )
     timing.add_argument(
         "--out",

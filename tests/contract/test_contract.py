@@ -6,6 +6,7 @@ import pytest
 import torch
 from subjects import SUBJECTS, ops
 from support import DEVICE
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -153,16 +154,36 @@ def test_compile_with_dynamic_shapes(subject):
         torch.testing.assert_close(got, results(subject.call, tensors))
 
 
+TRACERS = {
+    "export": lambda *call: torch.export.export(*call).module(),
+    "decomposed": lambda *call: torch.export.export(*call).run_decompositions().module(),
+    "make_fx": lambda model, tensors: make_fx(model)(*tensors),
+    "jit": torch.jit.trace,
+}
+
+
 @every_op
 @pytest.mark.uninterpreted
-def test_export_keeps_the_gradient(subject):
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_recorded_graph_keeps_its_gradients(subject, tracer):
     class Model(torch.nn.Module):
         def forward(self, *tensors):
             return subject.call(*tensors)
 
     tensors = subject.make(2, 24)
-    exported = torch.export.export(Model(), tuple(tensors)).module()
-    assert_identical(results(exported, tensors), results(subject.call, tensors))
+    recorded = TRACERS[tracer](Model(), tuple(tensors))
+    assert_identical(results(recorded, tensors), results(subject.call, tensors))
+
+
+@every_op
+@pytest.mark.uninterpreted
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_and_functionalize(subject):
+    tensors = subject.make(2, 24)
+    expected = subject.call(*tensors)
+    assert_identical(torch.func.functionalize(subject.call)(*tensors), expected)
+    assert_identical(torch.vmap(subject.call)(*(torch.stack([t, t]) for t in tensors))[1], expected)
 
 
 @every_op
@@ -203,7 +224,7 @@ def test_new_sizes_compile_nothing(subject):
 def test_both_executors_agree(subject):
     for planner, args in planned_calls(subject, n=131):
         with torch.no_grad():
-            native = getattr(ops, planner.signature.name)(*args)
+            native = getattr(ops, planner.signature.name).eager(*args)
             assert_identical(planner.run_in_python(*args), native)
 
 

@@ -9,7 +9,7 @@ from support import DEVICE
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from steadfuse.demo.model import GPT, Size
+from steadfuse.demo.model import GPT, Form, Size
 
 pytestmark = pytest.mark.uninterpreted
 
@@ -24,7 +24,7 @@ def mesh(tmp_path):
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
 def test_gradients_are_those_of_the_bare_model(mesh, sharded):
-    bare = GPT(Size(layers=1, width=16, heads=2, context=12, batch=2), fused=True).to(DEVICE)
+    bare = GPT(Size(layers=1, width=16, heads=2, context=12, batch=2), Form.FUSED).to(DEVICE)
     model = copy.deepcopy(bare)
     wrapped = (
         fully_shard(model, mesh=mesh)

@@ -50,6 +50,13 @@ def test_keyed_scalars(toys):
     assert torch.equal(toys.cast(x, torch.float64, False, 0.5), x.double() / 2)
 
 
+def test_an_op_without_a_derivative_says_so(toys):
+    x = randn(10).requires_grad_()
+    for call in (toys.affine, toys.ops.affine):
+        with pytest.raises(NotImplementedError, match="affine has no derivative"):
+            (call(x) + x).sum().backward()
+
+
 def test_in_place(toys):
     x = randn(100)
     expected = 2 * x

@@ -3,6 +3,7 @@
 import concurrent.futures
 import struct
 import weakref
+from operator import attrgetter
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from stand_in import CONTEXT, STREAM, RecordingDriver
 
 from steadfuse.runtime import python_executor
 from steadfuse.runtime.native import NativeExecutor
+from steadfuse.runtime.plan import Output
 
 pytestmark = [pytest.mark.launcher, pytest.mark.compiler]
-define = pytest.importorskip("toys").define
+define, affine_kernel = attrgetter("define", "affine_kernel")(pytest.importorskip("toys"))
 CAPACITY = 8
 
 
@@ -142,9 +144,47 @@ def test_a_planners_error_keeps_its_type_and_prints_nothing(toys, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("grid", "changes", "kind", "message"),
+    [
+        (1, {"num_wraps": 8}, TypeError, "lack the keywords"),
+        (1, {"BLOCK": 3}, Exception, "power of 2"),
+        (2**32 + 5, {}, ValueError, "too large"),
+    ],
+)
+def test_mistakes_in_a_planner(toys, grid, changes, kind, message):
+    def launches(plan, x):
+        args = {"out": x, "x": x, "bias": None, "n": 1, "factor": 1.0, "offset": 0}
+        plan.launch(affine_kernel, (grid,), **args, constants=(1, 0.0), **{"BLOCK": 4} | changes)
+
+    op = toys.registry.planned(
+        "bad(Tensor x) -> ()", outputs=lambda x: [], launches=launches, reference=None
+    )
+    with pytest.raises(kind, match=message):
+        op(torch.zeros(1))
+
+
+def test_an_error_keeps_its_cause(toys):
+    def outputs(x):
+        raise ValueError("outer") from KeyError("inner")
+
+    op = toys.registry.planned(
+        "bad(Tensor x) -> ()", outputs=outputs, launches=None, reference=None
+    )
+    with pytest.raises(ValueError, match="outer") as caught:
+        op(torch.zeros(1))
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
 def test_a_failed_allocation_gives_pytorchs_own_error(toys):
+    op = toys.registry.planned(
+        "huge(Tensor x) -> Tensor",
+        outputs=lambda x: [Output((2**58,), x.dtype)],
+        launches=lambda plan, x: None,
+        reference=None,
+    )
     with pytest.raises(RuntimeError, match="allocate"):
-        toys.affine(torch.zeros(1).expand(2**58))
+        op(torch.zeros(1))
 
 
 @pytest.mark.parametrize("fails", [False, True])

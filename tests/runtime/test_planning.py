@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from steadfuse.ops.layout.planning import divisor
 from steadfuse.ops.softmax import tiles
+from steadfuse.runtime.plan import Passed
 from steadfuse.runtime.signature import Signature
 
 
@@ -45,3 +46,9 @@ def test_a_held_row_needs_a_count_of_chunks_that_its_kernel_has(itemsize, backwa
 def test_schemas_that_a_plan_cannot_carry(schema, keyed, message):
     with pytest.raises(ValueError, match=message):
         Signature(schema, keyed)
+
+
+@pytest.mark.parametrize("read", [bool, float, lambda n: n == 0, lambda n: n != 1, lambda n: n * 2])
+def test_a_planner_cannot_read_a_scalar_that_is_not_keyed(read):
+    with pytest.raises(TypeError):
+        read(Passed(0, "i64"))

@@ -15,7 +15,8 @@ BAD_CALLS = [
     (lambda x: sf.softmax(x.flatten(), causal=True), ValueError, "for a causal softmax"),
     (lambda x: sf.softmax(x, causal="left"), ValueError, "causal must be .* got 'left'"),
     (lambda x: sf.softmax(x, "1"), TypeError, "scale must be a number, got '1'"),
-    (lambda x: sf.softmax(x, torch.ones((), requires_grad=True)), ValueError, "scale"),
+    (lambda x: sf.softmax(x, causal=[1]), ValueError, "causal must be"),
+    (lambda x: sf.softmax(x, torch.ones(2)), ValueError, "scale must be one value"),
     (lambda x: sf.softmax(x, mask=x), TypeError, "mask must be bool .* got torch.float32"),
     (lambda x: sf.softmax(x, mask=True), TypeError, "mask must be a tensor, got"),
     (lambda x: sf.softmax(x, mask=coin(4, 4)), ValueError, r"mask of shape \[4, 4\]"),
@@ -38,6 +39,8 @@ BAD_CALLS = [
     (lambda x: ops.scaled_softmax_backward(x[:1], x, 1.0), ValueError, "output_grad has shape"),
     (lambda x: ops.scaled_softmax_backward(x.half(), x, 1.0), TypeError, "output_grad is"),
     (lambda x: module(x, None, "banded"), ValueError, "attn_mask_type must be .* 'banded'"),
+    (lambda x: module(None, None, "causal"), TypeError, "inp must be a tensor"),
+    (lambda x: module(x.long(), None, "causal"), TypeError, "inp must be float16"),
     (lambda x: module(x[0], None, "causal"), ValueError, "inp must be"),
 ]
 

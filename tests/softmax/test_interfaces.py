@@ -41,6 +41,23 @@ def test_keywords_and_a_tensor_scale():
     assert torch.equal(dx, ops.scaled_softmax_backward(x, y, 0.5))
 
 
+def test_a_learned_scale():
+    x, dy = randn(2, 3, 40)
+    scale = torch.tensor(0.7, device=DEVICE, requires_grad=True)
+    ours, plain = sf.softmax(x, scale), (x * scale).softmax(-1)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, scale, dy)) for y in (ours, plain)))
+
+
+@pytest.mark.uninterpreted
+def test_a_tensor_scale_compiles_once():
+    x = randn(3, 40, dtype=torch.bfloat16)
+    compiled = torch.compile(sf.softmax, fullgraph=True, backend="aot_eager")
+    for scale, stance in [(0.5, "default"), (0.3, "fail_on_recompile")]:
+        with torch.compiler.set_stance(stance):
+            y = compiled(x, torch.tensor(scale))
+        torch.testing.assert_close(y, sf.softmax(x, scale))
+
+
 @pytest.mark.parametrize("with_mask", [False, True])
 @pytest.mark.parametrize(
     ("mask_type", "causal"),
@@ -55,7 +72,8 @@ def test_keywords_and_a_tensor_scale():
     ],
 )
 def test_module_mask_types(mask_type, causal, with_mask):
-    given = coin(2, 1, 1, 12) if with_mask else None
+    left_padding = torch.arange(12, device=DEVICE) < torch.tensor([0, 5], device=DEVICE)[:, None]
+    given = left_padding.view(2, 1, 1, 12) if with_mask else None
 
     def module(x, scale, **_):
         return sf.nn.FusedScaleMaskSoftmax(None, True)(x, given, mask_type, scale)
@@ -64,14 +82,29 @@ def test_module_mask_types(mask_type, causal, with_mask):
     check(randn(2, 3, 8, 12), function=module, scale=0.5, mask=mask, causal=causal)
 
 
-@pytest.mark.parametrize(("real_queries", "real_keys"), [(2, 10), (8, 12), (6, 7)])
-def test_a_padded_bottom_right_triangle_is_that_of_the_sequence_alone(real_queries, real_keys):
-    x = randn(1, 2, 8, 12)
-    mask = torch.ones(1, 1, 8, 12, dtype=torch.bool, device=DEVICE)
-    mask[..., :real_queries, :real_keys] = hidden_entries((real_queries, real_keys), causal=True)
+@pytest.mark.parametrize(
+    ("slots", "real", "form"),
+    [
+        *(((8, 12), real, "padding") for real in [(2, 10), (8, 12), (6, 7), (8, 9)]),
+        *(((8, 12), real, "triangle too") for real in [(2, 10), (6, 7)]),
+        ((8, 12), (8, 9), "keys"),
+        ((8, 12), (3, 12), "queries"),
+        ((8, 8), (3, 8), "padding"),
+        ((8, 8), (8, 5), "triangle too"),
+        *(((8, 8), (5, 5), form) for form in ["padding", "keys", "expanded keys", "queries"]),
+    ],
+)
+def test_a_padded_bottom_right_triangle_is_that_of_the_sequence_alone(slots, real, form):
+    x = randn(1, 2, *slots)
+    queries = torch.arange(slots[0], device=DEVICE)[:, None] >= real[0]
+    keys = torch.arange(slots[1], device=DEVICE) >= real[1]
+    masks = {"keys": keys, "expanded keys": keys.expand(slots), "queries": queries}
+    mask = masks.get(form, queries | keys)
+    if form == "triangle too":
+        mask[: real[0], : real[1]] = hidden_entries(real, causal=True)
     y = sf.nn.FusedScaleMaskSoftmax()(x, mask, "padding_causal_bottom_right")
-    alone = sf.softmax(x[..., :real_queries, :real_keys], causal=True)
-    torch.testing.assert_close(y[..., :real_queries, :real_keys], alone)
+    alone = sf.softmax(x[..., : real[0], : real[1]], causal=True)
+    torch.testing.assert_close(y[..., : real[0], : real[1]], alone)
 
 
 def test_the_module_stores_nothing():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 OURS = "steadfuse"
+_BLOCK = 1 << 16
 
 # Does whatever is not to be timed, and returns the call that is.
 Contender = Callable[[], Callable[[], Any]]
@@ -45,5 +46,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
-    difference = result.detach().reshape(expected.shape).float() - expected
-    return float(difference.norm() / expected.norm())
+    """That of the worst block of values, so that a few wrong rows show among many."""
+
+    def norms(values: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(values, (0, -len(values) % _BLOCK))
+        return padded.view(-1, _BLOCK).norm(dim=1)  # type: ignore[no-any-return]
+
+    expected = expected.flatten()
+    return float((norms(result.detach().flatten() - expected) / norms(expected)).max())

@@ -37,7 +37,7 @@ def _work(x: Tensor, contenders: dict[str, Contender]) -> Work:
 
 def _dispatched(device: torch.device) -> Work:
     x = _scores(device)
-    return _work(x, {OURS: lambda: partial(torch.ops.steadfuse._softmax.default, x, 1.0)})
+    return _work(x, {OURS: lambda: partial(torch.ops.steadfuse._softmax.eager, x, 1.0)})
 
 
 def _public(device: torch.device) -> Work:

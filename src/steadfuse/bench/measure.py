@@ -11,7 +11,7 @@ import torch
 from steadfuse.bench.case import OURS, Case, NotInstalledError
 from steadfuse.runtime.environment import synchronize
 
-_TOLERANCE = 1e-2
+_TOLERANCE = 2e-2
 _ROUNDS = 9
 _BATCH_SECONDS = 0.005
 

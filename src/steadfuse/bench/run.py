@@ -19,6 +19,7 @@ FAMILIES: dict[str, Callable[[torch.device], Iterable[Case]]] = {
     "softmax": softmax.cases,
     "host": host.cases,
 }
+PEERS = ("apex", "Liger", "torch", "compile", "custom_op")
 
 
 def run(
@@ -34,8 +35,6 @@ def run(
     chosen = {name: cases for name, cases in chosen.items() if cases}
     if not chosen:
         raise ValueError(f"no case of {' or '.join(families)} has {only!r} in its name")
-    if OURS in skip:
-        raise ValueError(f"only peers can be skipped, and {OURS} is not one")
     out.mkdir(parents=True, exist_ok=True)
     if not console.is_terminal:
         console.width = 160

@@ -4,7 +4,7 @@ The scale is 1, so that peers which take none need no pass of their own for it.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -140,7 +140,7 @@ def _torch_peers(problem: Problem, x: Tensor, mask: Tensor | None) -> dict[str, 
         "compile": lambda: compiled(lambda x, sink=None: _plain(x, hidden(x), sink)),
     }
     if ready is None and x.is_cuda:
-        peers["Liger"] = lambda: lambda x, sink=None: _liger().apply(x)
+        peers["Liger"] = lambda: _liger().apply
     return peers
 
 
@@ -195,25 +195,30 @@ def _backward(kind: str, problem: Problem, device: torch.device) -> Work:
 
 
 def _training(problem: Problem, device: torch.device) -> Work:
-    """Forward and backward, through autograd. The result is x's gradient."""
+    """Forward and backward, through autograd. The results are the gradients."""
     x, dy, mask = problem.inputs(device)
     leaves = [x, torch.randn(x.shape[1], device=device)] if problem.sink else [x]
     if problem.sink:
-        y = reference.sink_forward(x, 1.0, problem.triangle, mask, leaves[1])[0]
+        y, sink_prob = reference.sink_forward(x, 1.0, problem.triangle, mask, leaves[1])
+        expected = [*reference.sink_backward(dy, y, 1.0, problem.triangle, sink_prob)]
     else:
         y = reference.forward(x, 1.0, problem.triangle, mask)
-    expected = reference.backward(dy, y, 1.0, problem.triangle)
+        expected = [reference.backward(dy, y, 1.0, problem.triangle)]
     leaves = [leaf.detach().requires_grad_() for leaf in leaves]
 
-    def step(function: Callable[..., Tensor]) -> Tensor:
-        return torch.autograd.grad(function(*leaves), leaves, dy)[0]
+    def error(gradients: Sequence[Tensor]) -> float:
+        pairs = zip(gradients, expected, strict=True)
+        return float(torch.tensor([relative_error(*pair) for pair in pairs]).max())
+
+    def step(function: Callable[..., Tensor]) -> Sequence[Tensor]:
+        return torch.autograd.grad(function(*leaves), leaves, dy)
 
     def ours(x: Tensor, sink: Tensor | None = None) -> Tensor:
         return softmax(x, mask=mask, causal=problem.causal, sink=sink)
 
-    def apex() -> Callable[[], Tensor]:
+    def apex() -> Callable[[], Sequence[Tensor]]:
         module, scores, own = _apex("triangular"), x.flatten(0, 1), dy.flatten(0, 1).clone()
-        return lambda: module.backward(own, module.forward(scores, 1.0), 1.0)
+        return lambda: [module.backward(own, module.forward(scores, 1.0), 1.0)]
 
     def trained(make: Callable[[], Any]) -> Contender:
         return lambda: partial(step, make())
@@ -222,4 +227,4 @@ def _training(problem: Problem, device: torch.device) -> Work:
     if problem.causal and mask is None and not problem.sink:
         contenders["apex"] = apex
     contenders |= {name: trained(make) for name, make in _torch_peers(problem, x, mask).items()}
-    return Work(contenders, partial(relative_error, expected=expected))
+    return Work(contenders, error)

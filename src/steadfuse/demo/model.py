@@ -1,5 +1,6 @@
-"""A byte-level GPT, whose fused ops can each be swapped for plain PyTorch."""
+"""A byte-level GPT, in three forms that compute the same function."""
 
+import enum
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,12 @@ from torch import Tensor, nn
 from steadfuse.ops.softmax.ops import softmax
 
 VOCABULARY = 256
+
+
+class Form(enum.Enum):
+    FUSED = "steadfuse"
+    PLAIN = "plain PyTorch"
+    SDPA = "PyTorch SDPA"  # Never stores the scores, so it runs no separate softmax.
 
 
 class Size(NamedTuple):
@@ -21,10 +28,10 @@ class Size(NamedTuple):
 class Attention(nn.Module):
     future: Tensor
 
-    def __init__(self, size: Size, fused: bool) -> None:
+    def __init__(self, size: Size, form: Form) -> None:
         super().__init__()
         self.heads = size.heads
-        self.fused = fused
+        self.form = form
         self.qkv = nn.Linear(size.width, 3 * size.width)
         self.out = nn.Linear(size.width, size.width)
         future = torch.ones(size.context, size.context, dtype=torch.bool).triu(1)
@@ -33,20 +40,22 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         scale = q.shape[-1] ** -0.5
-        if self.fused:
-            weights = softmax(q @ k.mT, scale, causal=True)
-        else:
-            scores = (q * scale) @ k.mT
+        if self.form is Form.FUSED:
+            mixed = softmax(q @ k.mT, scale, causal=True) @ v
+        elif self.form is Form.PLAIN:
+            scores = ((q * scale) @ k.mT).masked_fill_(self.future, -torch.inf)
             # With a dtype, autocast does not widen the result to fp32.
-            weights = scores.masked_fill_(self.future, -torch.inf).softmax(-1, dtype=scores.dtype)
-        return self.out((weights @ v).transpose(1, 2).flatten(2))  # type: ignore[no-any-return]
+            mixed = scores.softmax(-1, dtype=scores.dtype) @ v
+        else:
+            mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))  # type: ignore[no-any-return]
 
 
 class Block(nn.Module):
-    def __init__(self, size: Size, fused: bool) -> None:
+    def __init__(self, size: Size, form: Form) -> None:
         super().__init__()
         width = size.width
-        self.attention = nn.Sequential(nn.LayerNorm(width), Attention(size, fused))
+        self.attention = nn.Sequential(nn.LayerNorm(width), Attention(size, form))
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
@@ -57,12 +66,12 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, size: Size, fused: bool) -> None:
+    def __init__(self, size: Size, form: Form) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, size.width)
         self.positions = nn.Parameter(0.1 * torch.randn(size.context, size.width))
         self.layers = nn.Sequential(
-            *(Block(size, fused) for _ in range(size.layers)),
+            *(Block(size, form) for _ in range(size.layers)),
             nn.LayerNorm(size.width),
             nn.Linear(size.width, VOCABULARY),
         )

@@ -1,4 +1,4 @@
-"""Trains the fused model and its plain twin in turn, from the same weights on the same batches."""
+"""Trains each form of the model in turn, from the same weights on the same batches."""
 
 import statistics
 import time
@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from steadfuse.demo.model import GPT, Size
+from steadfuse.demo.model import GPT, Form, Size
 from steadfuse.demo.text import batch
 from steadfuse.runtime.environment import device_name, synchronize
 from steadfuse.runtime.selection import describe_path
@@ -21,9 +21,9 @@ _REPORTED_STEPS = 6
 
 
 class Trainer:
-    def __init__(self, size: Size, fused: bool, device: torch.device) -> None:
+    def __init__(self, size: Size, form: Form, device: torch.device) -> None:
         torch.manual_seed(0)
-        self.model = GPT(size, fused).to(device)
+        self.model = GPT(size, form).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-3, fused=True)
         self.losses: list[float] = []
         self.seconds: list[float] = []
@@ -42,17 +42,18 @@ class Trainer:
 
 def train(
     text: torch.Tensor, steps: int, size: Size, device: torch.device, console: Console
-) -> tuple[Trainer, Trainer]:
-    fused, plain = Trainer(size, True, device), Trainer(size, False, device)
+) -> list[Trainer]:
+    trainers = [Trainer(size, form, device) for form in Form]
     generator = torch.Generator().manual_seed(0)
     with Progress(console=console) as progress:
         task = progress.add_task("Training", total=steps)
         for _ in range(steps):
             tokens = batch(text, size.batch, size.context + 1, generator).to(device)
-            fused.step(tokens)
-            plain.step(tokens)
-            progress.update(task, advance=1, description=f"Training, loss {fused.losses[-1]:.3f}")
-    return fused, plain
+            for trainer in trainers:
+                trainer.step(tokens)
+            description = f"Training, loss {trainers[0].losses[-1]:.3f}"
+            progress.update(task, advance=1, description=description)
+    return trainers
 
 
 def compare(text: torch.Tensor, steps: int, device: torch.device, console: Console) -> None:
@@ -63,7 +64,7 @@ def compare(text: torch.Tensor, steps: int, device: torch.device, console: Conso
     )
     trainers = train(text, steps, size, device, console)
 
-    table = Table("", Column("steadfuse", justify="right"), Column("PyTorch", justify="right"))
+    table = Table("", *(Column(form.value, justify="right") for form in Form))
     for step in torch.linspace(0, steps - 1, _REPORTED_STEPS).round().int().unique().tolist():
         table.add_row(f"loss at step {step + 1}", *(f"{t.losses[step]:.3f}" for t in trainers))
     table.add_section()
@@ -72,6 +73,10 @@ def compare(text: torch.Tensor, steps: int, device: torch.device, console: Conso
     table.add_row("tokens/s", *(f"{rate:,.0f}" for rate in rates))
     console.print(table)
     console.print(f"steadfuse ran {describe_path(device)}.")
-    console.print(f"It trained at {rates[0] / rates[1]:.2f}x the speed of plain PyTorch.")
+    console.print(
+        f"That is {rates[0] / rates[1]:.2f}x the speed of plain PyTorch's mask and softmax, and "
+        f"{rates[0] / rates[2]:.2f}x that of scaled_dot_product_attention (SDPA), which fuses the "
+        "matrix products too."
+    )
     if device.type != "cuda":
         console.print("The fused kernels, and their speed, need a GPU.")

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from steadfuse.ops.softmax.checks import check_mask, check_rank
+from steadfuse.ops.softmax.checks import check_mask, check_scores
 from steadfuse.ops.softmax.ops import softmax
 
 _CAUSAL: dict[str, bool | Literal["top_left"]] = {
@@ -21,7 +21,7 @@ _CAUSAL: dict[str, bool | Literal["top_left"]] = {
 
 
 class FusedScaleMaskSoftmax(torch.nn.Module):
-    """Scales, masks and takes the softmax of attention scores, for every shape in one kernel.
+    """Scales, masks and takes the softmax of attention scores of any shape.
 
     Both arguments are TransformerEngine's, where they set up its unfused fallback. There is none
     here: `mask_func` is never called, and the arithmetic is always fp32.
@@ -47,31 +47,33 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             raise ValueError(
                 f"attn_mask_type must be one of {', '.join(_CAUSAL)}, got {attn_mask_type!r}"
             )
-        check_rank("inp", inp, 4, "[batch, heads, queries, keys]")
+        check_scores("inp", inp, 4, "[batch, heads, queries, keys]")
         causal = _CAUSAL[attn_mask_type]
         if attn_mask_type == "no_mask":
             mask = None
-        elif attn_mask_type == "padding_causal_bottom_right" and _may_pad_queries(mask, inp):
+        elif attn_mask_type == "padding_causal_bottom_right" and _may_move_triangle(mask, inp):
             assert mask is not None
             mask, causal = _with_padded_triangle(mask, inp), False
         return softmax(inp, 1.0 if scale is None else scale, mask=mask, causal=causal)
 
 
-def _may_pad_queries(mask: Tensor | None, inp: Tensor) -> bool:
-    return isinstance(mask, Tensor) and mask.dim() > 1 and mask.shape[-2] > 1 and inp.numel() > 0
+def _may_move_triangle(mask: Tensor | None, inp: Tensor) -> bool:
+    if not isinstance(mask, Tensor) or inp.numel() == 0:
+        return False
+    check_mask(mask, inp)
+    # In self-attention, the padding of the keys is that of the queries too, and the reverse.
+    return inp.shape[-2] != inp.shape[-1] or mask.shape[-2:] == inp.shape[-2:]
 
 
 def _with_padded_triangle(mask: Tensor, inp: Tensor) -> Tensor:
-    """Adds the bottom-right triangle, moved so that the last real query sees the last real key.
-
-    Where a sequence's queries have more padding than its keys, the matrix's own triangle would
-    hide keys that TransformerEngine's masks show.
-    """
-    check_mask(mask, inp)
+    """Adds each sequence's own triangle: its last real query sees its last real key."""
     n_queries, n_keys = inp.shape[-2:]
     queries = torch.arange(n_queries, device=mask.device)[:, None]
     keys = torch.arange(n_keys, device=mask.device)
-    mask = mask.bool()
+    mask = torch.atleast_2d(mask.bool())
     last_query = (queries * ~mask.all(-1, keepdim=True)).amax(-2, keepdim=True)
     last_key = (keys * ~mask.all(-2, keepdim=True)).amax(-1, keepdim=True)
-    return mask | (keys > queries + (last_key - last_query).clamp(min=n_keys - n_queries))
+    shift = last_key - last_query
+    if n_queries == n_keys:  # Self-attention's key mask may come expanded.
+        shift = shift.clamp(min=0)
+    return mask | (keys > queries + shift)

@@ -112,6 +112,9 @@ def compile_variant(variant: Variant, gpu: Gpu) -> Any:
     signature = {name: declare(variant.types[i], (i,)) for i, name in enumerate(names)}
     source = triton.compiler.ASTSource(variant.kernel, signature, constants, attributes)
     target = GPUTarget(gpu.backend, gpu.arch, gpu.warp_size)
-    options = {"enable_fp_fusion": True, **dict(variant.options)}
+    options = dict(variant.options)
     with _lock:
-        return triton.compile(source, target=target, options=options)
+        compiled = triton.compile(source, target=target, options=dict(options))
+    if unknown := [name for name in options if not hasattr(compiled.metadata, name)]:
+        raise TypeError(f"{variant.kernel.__name__} and Triton both lack the keywords {unknown}")
+    return compiled

@@ -23,12 +23,10 @@ _Callback = ctypes.CFUNCTYPE(None, c_int32, POINTER(c_int64), c_size_t, POINTER(
 _failure = threading.local()
 
 
-def original_error(error: RuntimeError) -> BaseException:
-    """The Python exception that the launcher reported as `error`, or else `error` itself."""
+def original_error(error: RuntimeError) -> BaseException | None:
+    """The Python exception behind `error`, since the launcher can throw only RuntimeError."""
     original: BaseException | None = vars(_failure).pop("error", None)
-    if original is None or _message(original) not in str(error):
-        return error
-    return original
+    return original if original is not None and _message(original) in str(error) else None
 
 
 def _message(error: BaseException) -> str:
@@ -70,7 +68,7 @@ class NativeExecutor:
         """How many of the kernels used so far go through Triton's launcher."""
         return sum(kernel is None for kernel in list(self._kernels.values()))
 
-    def register(self, namespace: str, planner: Planner, dispatch_key: str) -> None:
+    def register(self, namespace: str, name: str, planner: Planner, dispatch_key: str) -> None:
         def answer(request: int, key: Any, key_size: int, slots: Any, reply: int) -> None:
             try:
                 ok, data = True, self._answer(planner, request, tuple(key[:key_size]), slots)
@@ -79,15 +77,14 @@ class NativeExecutor:
                 ok, data = False, _message(error).encode(errors="replace")
             self._library.steadfuse_reply(reply, ok, data, len(data))
 
-        signature = planner.signature
         self._callbacks.append(_Callback(answer))
-        kinds = bytes(parameter.kind for parameter in signature.parameters)
-        names = (name.encode() for name in (namespace, signature.name, dispatch_key))
+        kinds = bytes(parameter.kind for parameter in planner.signature.parameters)
+        names = map(str.encode, (namespace, name, dispatch_key))
         table = ctypes.addressof(self._driver.table)
         if not self._library.steadfuse_register(
             *names, kinds, len(kinds), self._capacity, self._callbacks[-1], table
         ):
-            raise RuntimeError(f"the launcher could not register {namespace}::{signature.name}")
+            raise RuntimeError(f"the launcher could not register {namespace}::{name}")
 
     def _answer(self, planner: Planner, request: int, key: tuple[int, ...], slots: Any) -> bytes:
         args = self._codec.decode_key(planner.signature, key)

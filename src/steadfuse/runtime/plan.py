@@ -5,7 +5,7 @@ tensors and to run-time scalars by slot, so it serves every call that has the sa
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
@@ -32,14 +32,20 @@ class TensorMeta(NamedTuple):
     device: torch.device
 
 
-class Passed(NamedTuple):
+class Passed:
     """A scalar that is not keyed. A planner can hand it to a kernel, but cannot read it."""
 
-    slot: int
-    type: str  # Triton's name for it
+    __slots__ = ("slot", "type")
 
-    def __bool__(self) -> bool:
+    def __init__(self, slot: int, type: str) -> None:
+        self.slot = slot
+        self.type = type  # Triton's name for it
+
+    def _refuse(self, *_: object) -> NoReturn:
         raise TypeError("a planner cannot read a scalar that is not keyed")
+
+    __bool__ = __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__  # There is one for each parameter, so keys match by identity.
 
 
 class Output(NamedTuple):
@@ -89,9 +95,14 @@ class Plan:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], /, **args: Any) -> None:
         """Adds a launch. Keywords are the kernel's parameters, and Triton's options."""
-        if all(grid):
+        x, y, z = (*grid, 1, 1)[:3]
+        if x >= 1 << 31 or y >= 1 << 16 or z >= 1 << 16:
+            raise ValueError(f"the input is too large: {kernel.__name__} needs a grid of {grid}")
+        try:
             values = tuple(map(args.pop, kernel.arg_names))
-            x, y, z = (*grid, 1, 1)[:3]
+        except KeyError as missing:
+            raise TypeError(f"{kernel.__name__} needs the argument {missing}") from None
+        if x and y and z:
             self.launches.append(Launch(kernel, (x, y, z), values, tuple(args.items())))
 
     def allocate(self) -> list[torch.Tensor]:

@@ -1,7 +1,7 @@
 """Registers ops with PyTorch's dispatcher.
 
-A *planned* op runs kernels and has no autograd; its name starts with an underscore. A *composite*
-op is Python over planned ops and autograd functions, and is what users and `torch.compile` call.
+A *planned* op runs kernels, and its name starts with an underscore. A *composite* op is a public
+name for some Python over planned ops.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from steadfuse.runtime.native import NativeExecutor, original_error
+from steadfuse.runtime.autograd import Gradient, autograd_kernel, cheapest_call
+from steadfuse.runtime.native import NativeExecutor
 from steadfuse.runtime.plan import Output
 from steadfuse.runtime.planner import Planner
 from steadfuse.runtime.platform import INTERPRET
@@ -41,8 +42,9 @@ class Registry:
         launches: Callable[..., None],
         reference: Callable[..., Any],
         keyed: Collection[str] = (),
+        gradient: Gradient | None = None,
     ) -> Callable[..., Any]:
-        """Defines an op that runs kernels, and returns the cheapest way to call it.
+        """Defines an op that runs kernels, and returns a function of its positional arguments.
 
         Args:
             schema: Tensors, `int`, `SymInt`, `float`, `bool` and `ScalarType`, each of which may
@@ -53,11 +55,11 @@ class Registry:
             reference: The op in plain PyTorch, for tensors that are not on a GPU.
             keyed: The integers and floats that `outputs` and `launches` read. Each value gets a
                 plan of its own. Other numbers only pass through to kernels.
+            gradient: Without one, a backward pass through the op raises an error.
         """
         signature = Signature(schema, keyed)
         name = signature.name
         planner = self.planners[name] = Planner(signature, outputs, launches)
-        op = self._define(schema)
 
         def fake(*args: Any) -> Any:
             device, results = planner.validate(signature.complete(args))
@@ -73,41 +75,33 @@ class Registry:
                 pairs = zip(expected, values, strict=True)
                 return signature.result([e.empty(device).copy_(value) for e, value in pairs])
 
-        torch.library.register_fake(op, fake, lib=self._library)
-        self._library.impl(name, run_reference, "CompositeExplicitAutograd")
-        self._library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        for key in self._kernel_keys:
-            if self._native is None:
-                self._library.impl(name, planner.run_in_python, key)
-            else:
-                self._native.register(self.namespace, planner, key)
-        if written := [slot for slot, parameter in signature.tensors if parameter.written]:
-            self._library.impl(name, _bumping_versions(op, written), "ADInplaceOrView")
-        return _restoring_errors(op.op)
+        written = [slot for slot, parameter in signature.tensors if parameter.written]
+        op, eager = self._define(schema), self._define(schema.replace("(", ".eager(", 1))
+        for overload, full_name in ((op, name), (eager, f"{name}.eager")):
+            torch.library.register_fake(overload, fake, lib=self._library)
+            self._library.impl(overload, run_reference, "CompositeExplicitAutograd")
+            for key in self._kernel_keys:
+                if self._native is None:
+                    self._library.impl(overload, planner.run_in_python, key)
+                else:
+                    self._native.register(self.namespace, full_name, planner, key)
+            if written:
+                bumping = _bumping_versions(overload, written)
+                self._library.impl(overload, bumping, "ADInplaceOrView")
+        self._library.impl(op, autograd_kernel(name, op, gradient), "Autograd")
+        self._library.impl(eager, torch.library.fallthrough_kernel, "Autograd")
+        return cheapest_call(name, op, eager, gradient)
 
-    def composite(self, schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def composite(self, schema: str, function: Callable[..., Any]) -> None:
         """Defines an op as `function`, through which autograd and tracing pass."""
         op = self._define(schema)
-        name = op.name().partition("::")[2]
-        self._library.impl(name, function, "CompositeImplicitAutograd")
-        self.composites.append(name)
-        return op  # type: ignore[no-any-return]
+        self._library.impl(op, function, "CompositeImplicitAutograd")
+        self.composites.append(op.name().partition("::")[2])
 
     def _define(self, schema: str) -> Any:
-        name = self._library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        return getattr(getattr(torch.ops, self.namespace), name).default
-
-
-def _restoring_errors(op: Callable[..., Any]) -> Callable[..., Any]:
-    """The stable ABI lets the launcher throw only RuntimeError. This raises what Python raised."""
-
-    def call(*args: Any) -> Any:
-        try:
-            return op(*args)
-        except RuntimeError as error:
-            raise original_error(error) from None
-
-    return call
+        self._library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        name, _, overload = schema.partition("(")[0].partition(".")
+        return getattr(getattr(getattr(torch.ops, self.namespace), name), overload or "default")
 
 
 def _bumping_versions(op: Callable[..., Any], written: list[int]) -> Callable[..., Any]:

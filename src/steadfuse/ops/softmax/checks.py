@@ -10,6 +10,18 @@ from steadfuse.runtime.plan import Output, TensorLike
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
+def not_a_tensor(name: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def check_scores(name: str, x: object, rank: int, form: str) -> None:
+    """For the interfaces that take one rank alone. The dispatcher lets None pass as a tensor."""
+    if not isinstance(x, torch.Tensor):
+        raise not_a_tensor(name, x)
+    check_float(name, x)
+    check_rank(name, x, rank, form)
+
+
 def check_float(name: str, x: TensorLike) -> None:
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16 or float32, got {x.dtype}")
@@ -39,7 +51,7 @@ def check_mask(mask: TensorLike, x: TensorLike) -> None:
         )
 
 
-def _check_scores(name: str, x: TensorLike, triangle: int) -> None:
+def _check_rows(name: str, x: TensorLike, triangle: int) -> None:
     check_float(name, x)
     if not NONE <= triangle <= BOTTOM_RIGHT:
         raise ValueError(f"triangle must be 0, 1 or 2, got {triangle}")
@@ -49,7 +61,7 @@ def _check_scores(name: str, x: TensorLike, triangle: int) -> None:
 
 
 def forward(x: TensorLike, scale: Any, triangle: int, mask: TensorLike | None) -> list[Output]:
-    _check_scores("x", x, triangle)
+    _check_rows("x", x, triangle)
     if mask is not None:
         check_mask(mask, x)
     return [Output(x.shape, x.dtype)]
@@ -68,7 +80,7 @@ def sink_forward(
 
 
 def backward(dy: TensorLike, y: TensorLike, scale: Any, triangle: int) -> list[Output]:
-    _check_scores("y", y, triangle)
+    _check_rows("y", y, triangle)
     check_alike("dy", dy, "y", y)
     return [Output(y.shape, y.dtype)]
 

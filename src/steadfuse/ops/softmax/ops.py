@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from steadfuse.ops.softmax import checks, planned
 from steadfuse.ops.softmax.triangle import BOTTOM_RIGHT, NONE, TOP_LEFT
@@ -16,7 +15,7 @@ _TRIANGLES = {False: NONE, True: BOTTOM_RIGHT, "bottom_right": BOTTOM_RIGHT, "to
 
 def softmax(
     x: Tensor,
-    scale: float = 1.0,
+    scale: float | Tensor = 1.0,
     *,
     mask: Tensor | None = None,
     causal: bool | Literal["bottom_right", "top_left"] = False,
@@ -30,7 +29,8 @@ def softmax(
 
     Args:
         x: float16, bfloat16 or float32 scores, in any layout.
-        scale: A number, or a 0-d CPU tensor. It gets no gradient.
+        scale: A number, or a tensor of one value. A tensor that is learned, on a GPU or being
+            compiled is applied in a pass of its own.
         mask: bool or uint8, broadcastable to `x`. True, or any nonzero byte, hides.
         causal: Hides later keys in x's [..., queries, keys]. With True or "bottom_right" the last
             query sees every key; with "top_left" the first query sees the first key alone.
@@ -40,63 +40,50 @@ def softmax(
         A new contiguous tensor of x's shape and dtype.
     """
     if not isinstance(x, Tensor):
-        raise _not_a_tensor("x", x)
+        raise checks.not_a_tensor("x", x)
     if mask is not None and not isinstance(mask, Tensor):
-        raise _not_a_tensor("mask", mask)
+        raise checks.not_a_tensor("mask", mask)
     if sink is not None and not isinstance(sink, Tensor):
-        raise _not_a_tensor("sink", sink)
-    if type(scale) is not float:
-        scale = _as_float(scale)
-    if causal not in _TRIANGLES:
-        raise ValueError(f"causal must be a bool, 'bottom_right' or 'top_left', got {causal!r}")
-    call = _softmax_op if is_compiling() else _softmax
-    return call(x, scale, _TRIANGLES[causal], mask, sink)  # type: ignore[no-any-return]
+        raise checks.not_a_tensor("sink", sink)
+    try:
+        triangle = _TRIANGLES[causal]
+    except (KeyError, TypeError):
+        message = f"causal must be a bool, 'bottom_right' or 'top_left', got {causal!r}"
+        raise ValueError(message) from None
+    if type(scale) is float:
+        return _softmax(x, scale, triangle, mask, sink)  # type: ignore[no-any-return]
+    return _scaled_by_other(x, scale, triangle, mask, sink)  # type: ignore[no-any-return]
 
 
-def _not_a_tensor(name: str, value: object) -> TypeError:
-    return TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-
-
-def _as_float(scale: Any) -> float:
-    if isinstance(scale, torch.SymFloat):
-        return scale  # type: ignore[return-value]
+def _scaled_by_other(x: Tensor, scale: Any, *rest: Any) -> Any:
     if isinstance(scale, Tensor):
-        if scale.requires_grad or scale.device.type != "cpu" or scale.numel() != 1:
-            raise ValueError(
-                "a tensor scale must be one CPU value that needs no gradient, got shape "
-                f"{list(scale.shape)} on {scale.device} with requires_grad={scale.requires_grad}; "
-                "multiply x by it instead"
-            )
-    elif not isinstance(scale, numbers.Real):
+        if scale.numel() != 1:
+            raise ValueError(f"scale must be one value, got shape {list(scale.shape)}")
+        if scale.requires_grad or not scale.is_cpu or torch.compiler.is_compiling():
+            # Reading it would lose its gradient, wait for the GPU or break the graph.
+            checks.check_float("x", x)
+            return _softmax(x.float() * scale.reshape(()), 1.0, *rest).to(x.dtype)
+    elif not isinstance(scale, (numbers.Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"scale must be a number, got {scale!r}")
-    return float(scale)
+    return _softmax(x, float(scale), *rest)
 
 
 def _softmax(
     x: Tensor, scale: float, triangle: int, mask: Tensor | None, sink: Tensor | None
 ) -> Any:
     if sink is not None:
-        return planned.sink_forward(x, scale, triangle, mask, sink)
+        return planned.sink_forward(x, scale, triangle, mask, sink)[0]
     if mask is not None:
         return planned.forward(x, scale, triangle, mask)
     # Each argument that is left to its default saves a twentieth of the call's host time.
     return planned.forward(x, scale, triangle) if triangle else planned.forward(x, scale)
 
 
-# Compiled and exported graphs hold this op, so that they keep their gradients.
-_softmax_op = OPS.composite(
-    "softmax(Tensor x, float scale, int triangle, Tensor? mask, Tensor? sink) -> Tensor", _softmax
-)
-
-
 def _define_pair(name: str, triangle: int, *, masked: bool = False, square: bool = False) -> None:
     rank, form = (3, "[matrices, n, n]") if square else (4, "[batch, heads, queries, keys]")
 
-    def check(argument: str, x: Tensor | None) -> None:
-        if x is None:  # The dispatcher lets None through for any tensor.
-            raise _not_a_tensor(argument, x)
-        checks.check_float(argument, x)
-        checks.check_rank(argument, x, rank, form)
+    def check(argument: str, x: Tensor) -> None:
+        checks.check_scores(argument, x, rank, form)
         if square and x.shape[1] != x.shape[2]:
             raise ValueError(f"{argument} must be square, {form}, got shape {list(x.shape)}")
 
@@ -106,7 +93,7 @@ def _define_pair(name: str, triangle: int, *, masked: bool = False, square: bool
 
     def masked_forward(x: Tensor, mask: Tensor | None, scale: float) -> Any:
         if mask is None:
-            raise _not_a_tensor("mask", mask)
+            raise checks.not_a_tensor("mask", mask)
         return forward(x, scale, mask)
 
     def backward(dy: Tensor, y: Tensor, scale: float) -> Any:
