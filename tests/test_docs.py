@@ -1,0 +1,35 @@
+"""The examples in the manual run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import randn
+
+from steadfuse.runtime import registry
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_example(page, folder):
+    path = folder / "example.py"  # Triton reads a kernel's source from its file.
+    path.write_text(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[0])
+    return runpy.run_path(str(path))
+
+
+@pytest.mark.uninterpreted
+def test_readme(tmp_path):
+    assert run_example("README.md", tmp_path)["sink"].grad.all()
+
+
+def test_adding_an_op(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(registry, "OPS", registry.Registry("manual"))
+    scale = run_example("docs/architecture.md", tmp_path)["scale"]
+    x = randn(3000).requires_grad_()
+    y = scale(x[::2], 0.5)
+    y.sum().backward()
+    assert torch.equal(y, x[::2] / 2)
+    assert x.grad.tolist() == [0.5, 0] * 1500
