@@ -102,7 +102,8 @@ def _launch(
     tile = tiles.choose(body, out.dtype.itemsize, backward, causal, masked)
     args["CHUNK"] = tile.chunk
     args["num_warps"] = max(1, tile.threads // plan.gpu.warp_size)
-    args.update(tile.extra)
+    if tile.registers and plan.gpu.backend == "cuda":
+        args["maxnreg"] = tile.registers
     if tile.chunks:
         prefetches = not INTERPRET and plan.gpu.backend == "cuda" and int(plan.gpu.arch) >= 90
         prefetches = prefetches and all(x.strides == out.strides for x in inputs)

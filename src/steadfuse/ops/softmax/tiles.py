@@ -1,8 +1,10 @@
-"""Chooses softmax tiles from the row length and the GPU."""
+"""Chooses a softmax tile from the row length. The thresholds were measured on an H200."""
 
 from typing import NamedTuple
 
 from steadfuse.runtime.plan import next_power_of_2
+
+_PREFETCH_BYTES = 8 << 20  # How far ahead to prefetch: a sixth of the L2 cache
 
 
 class Tile(NamedTuple):
@@ -10,9 +12,9 @@ class Tile(NamedTuple):
     rows: int
     chunk: int
     chunks: int  # 0: the row does not fit, and is streamed one chunk at a time
-    extra: tuple = ()
-    fewest: int = 1
-    ahead: int = 0
+    registers: int = 0  # A cap for each thread, or 0 for none
+    fewest: int = 1  # The fewest chunks that a row of this size class fills
+    ahead: int = 0  # Rows between a program's own and the one it prefetches, or 0 for none
 
 
 def vector_width(n_cols: int, itemsize: int) -> int:
@@ -23,11 +25,15 @@ def vector_width(n_cols: int, itemsize: int) -> int:
 
 def choose(body: int, itemsize: int, backward: bool, causal: bool, masked: bool) -> Tile:
     width = next_power_of_2(body)
-    if width > 16384:
-        return Tile(512, 1, 8192, 0)
+    vec = 16 // itemsize
+    if width > 16384 or (causal and width * itemsize > 16384):
+        threads = min(width // 64, 512)
+        return Tile(threads, 1, 2 * threads * vec, 0)
     if width <= 128:
         width = max(width, 16)
         return Tile(128, 2048 // width, width // 2, 2)
-    threads = max(64, width // 32)
-    ahead = (8 << 20) // (width * itemsize) // (1 + backward) if width >= 4096 else 0
-    return Tile(threads, max(1, 2048 // width), width // 4, 4, (), 3, ahead)
+    per_row = width // 4 // vec
+    threads = max(64, per_row)
+    prefetch = width >= 4096 and (causal or not backward)
+    ahead = _PREFETCH_BYTES // (width * itemsize * (1 + backward)) if prefetch else 0
+    return Tile(threads, threads // per_row, width // 4, 4, 0, 3, ahead)
