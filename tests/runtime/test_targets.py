@@ -66,3 +66,12 @@ def test_rows_of_any_length_move_in_16_byte_vectors(n):
         (kernel,) = compile_call(H100, *call)
         for access in ("ld", "st"):
             assert re.search(rf"{access}\.global\S*\.v4\.b32", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize("n", [64, 197, 512, 777])
+def test_rows_within_a_warp_never_pass_through_shared_memory(n):
+    """They do when Triton gives the body, the edges and the mask layouts that disagree."""
+    x = meta(2, 4, 37, n)
+    for call in [*softmax_calls(x)[:2], ("_softmax", x, 1.0, 2, meta(37, n, dtype=torch.bool))]:
+        (kernel,) = compile_call(H100, *call)
+        assert kernel.metadata.shared == 0, call[0]

@@ -11,7 +11,7 @@ import steadfuse as sf
 
 LENGTHS = [
     *(1, 2, 7, 8, 49),  # Shorter than a vector, or moved one element at a time
-    *(128, 129, 197, 520, 1024),  # Several rows in a program; from 129, odd ones have edges
+    *(128, 129, 137, 197, 520, 1024),  # Several rows in a program; from 137, odd ones have edges
     *(1500, 2048, 2056, 4097, 6000, 8192, 9001, 16384),  # One row, in each count of chunks
     *(16392, 32768, 40001),  # Streamed
 ]
@@ -36,6 +36,15 @@ def test_row_lengths(n, dtype, variant):
 @pytest.mark.parametrize("shape", [(2, 40, 40), (1, 70, 24), (1, 24, 70), (1, 300, 261), (3, 1, 9)])
 def test_triangles(shape, causal):
     check(randn(*shape, dtype=torch.bfloat16), causal=causal)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("n", [16, 200, 203])
+def test_a_mask_at_every_byte_offset(n, dtype):
+    """Rows of n + 1 bytes, whose neighbours in memory would hide what they should not."""
+    mask = torch.full((9, n + 1), 255, dtype=torch.uint8, device=DEVICE)
+    mask[:, 1:] *= coin(9, n)
+    check(randn(3, 9, n, dtype=dtype), mask=mask[:, 1:])
 
 
 @pytest.mark.parametrize("n", [2048, 4099, 20003])

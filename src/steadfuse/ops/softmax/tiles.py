@@ -20,7 +20,7 @@ class Tile(NamedTuple):
 def vector_width(n_cols: int, itemsize: int) -> int:
     """Elements in one access. Rows too short to have an aligned body go one element at a time."""
     vec = 16 // itemsize
-    return vec if n_cols % vec == 0 or n_cols > 128 else 1
+    return vec if n_cols % vec == 0 or n_cols > 128 + vec else 1
 
 
 def choose(body: int, itemsize: int, backward: bool, causal: bool, masked: bool) -> Tile:
@@ -32,6 +32,8 @@ def choose(body: int, itemsize: int, backward: bool, causal: bool, masked: bool)
     if width <= 128:
         width = max(width, 16)
         return Tile(128, 2048 // width, width // 2, 2)
+    if width == 256:
+        return Tile(64, vec // 2, 128, 2, 0, 2)
     per_row = width // 4 // vec
     threads = max(64, per_row)
     prefetch = width >= 4096 and (causal or not backward)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from steadfuse.ops.softmax.kernels import rows
+from steadfuse.ops.softmax.kernels import held, rows
 
 
 @triton.jit
@@ -11,7 +11,7 @@ def _widen(values: tl.tensor, piece: tl.tuple, CUT: tl.constexpr) -> tl.tensor:
     """CUT: the triangle may end inside a vector, and what lies beyond it may be anything."""
     values = values.to(tl.float32)
     if CUT:
-        values = tl.where(piece[2], values, 0.0)
+        values = tl.where(tl.reshape(piece[2], values.shape), values, 0.0)
     return values
 
 
@@ -43,12 +43,12 @@ def _held_gradient(
     for i in tl.static_range(len(pieces)):
         if i < USED or i == CHUNKS:
             products += (_widen(dy[i], pieces[i], i >= FULL) * _widen(y[i], pieces[i], i >= FULL),)
-    dot = rows.held_sum(products, USED)
+    dot = held.row_sum(products, USED)
     for i in tl.static_range(len(pieces)):
         if i < USED or i == CHUNKS:
             wide_dy = _widen(dy[i], pieces[i], i >= FULL)
             wide_y = _widen(y[i], pieces[i], i >= FULL)
-            rows.store(dx, pieces[i], _gradient(wide_dy, wide_y, dot, scale))
+            held.store(dx, pieces[i], _gradient(wide_dy, wide_y, dot, scale))
     return dot
 
 
@@ -81,22 +81,22 @@ def held_bwd_kernel(
     index = tl.program_id(0).to(n_rows.dtype) * ROWS
     row = index + tl.arange(0, ROWS)[:, None]
     span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
-    pieces = rows.held_pieces(span, CHUNK, CHUNKS, VEC, RAGGED, CAUSAL)
-    dy = rows.load_all(rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN), dy_step, pieces)
-    y = rows.load_all(rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN), y_step, pieces)
+    pieces = held.pieces_of(span, CHUNK, CHUNKS, VEC, RAGGED, CAUSAL)
+    dy = held.load(rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN), dy_step, pieces, VEC)
+    y = held.load(rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN), y_step, pieces, VEC)
     if ahead is not None:
         rows.prefetch(dy_ptr, index + ahead, n_rows, n_cols, triangle)
         rows.prefetch(y_ptr, index + ahead, n_rows, n_cols, triangle)
 
     dx = rows.target(out_ptr, row, n_cols, span, VEC)
-    used = rows.chunks_in_use(dx, pieces, span, n_cols, CHUNK, CHUNKS, VEC, CAUSAL and ROWS == 1)
+    used = held.chunks_in_use(dx, pieces, span, n_cols, CHUNK, CHUNKS, VEC, CAUSAL and ROWS == 1)
     for k in tl.static_range(FEWEST, CHUNKS + 1):
         if used == k:
             dot = _held_gradient(
                 dx, dy, y, pieces, scale, k, (k - 1 if ROWS == 1 else 0) if CAUSAL else k, CHUNKS
             )
             if dot_ptr is not None:
-                tl.store(dot_ptr + row, dot, mask=row < n_rows)
+                tl.store(dot_ptr + row, tl.reshape(dot, row.shape), mask=row < n_rows)
             return
 
 
@@ -133,7 +133,7 @@ def streamed_bwd_kernel(
     dy_start = rows.source(dy_ptr, dy_step, dy_dims, row, span, DY_ALIGN)
     y_start = rows.source(y_ptr, y_step, y_dims, row, span, Y_ALIGN)
     if RAGGED:
-        edges = rows.edge_piece(span, segment == 0, VEC)
+        edges = rows.edge_piece(span, segment == 0, 2 * VEC, VEC)
         edge_dy = _visible(dy_start, dy_step, edges, False, "")
         edge_y = _visible(y_start, y_step, edges, False, "")
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from steadfuse.ops.layout.kernels import divide
-from steadfuse.ops.softmax.kernels import rows
+from steadfuse.ops.softmax.kernels import held, rows
 
 
 @triton.jit
@@ -83,14 +83,15 @@ def _held_weights(
     z: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         if i < USED or i == CHUNKS:
-            visible = None if i < FULL else pieces[i][2]
+            visible = None if i < FULL else tl.reshape(pieces[i][2], x[i].shape)
             z += (_scores(x[i], visible, None if mask is None else mask[i], scale),)
     peaks = z[0]
     for i in tl.static_range(1, USED):
         peaks = tl.maximum(peaks, z[i])
-    peak = tl.max(peaks, 1, keep_dims=True)
+    peaks = tl.max(peaks, 2, keep_dims=True)
     if len(z) > USED:
-        peak = tl.maximum(peak, tl.max(z[USED], 1, keep_dims=True))
+        peaks = tl.maximum(peaks, z[USED])
+    peak = tl.max(peaks, 1, keep_dims=True)
     weights: tl.tuple = ()
     for i in tl.static_range(len(z)):
         weights += (_exp(z[i], peak),)
@@ -129,26 +130,30 @@ def held_fwd_kernel(
     index = tl.program_id(0).to(n_rows.dtype) * ROWS
     row = rows.row_at(index + tl.arange(0, ROWS)[:, None], sharing)
     span = rows.locate(row, n_rows, n_cols, triangle, VEC, RAGGED)
-    pieces = rows.held_pieces(span, CHUNK, CHUNKS, VEC, RAGGED, CAUSAL)
-    x = rows.load_all(rows.source(x_ptr, x_step, x_dims, row, span, X_ALIGN), x_step, pieces)
+    pieces = held.pieces_of(span, CHUNK, CHUNKS, VEC, RAGGED, CAUSAL)
+    x = held.load(rows.source(x_ptr, x_step, x_dims, row, span, X_ALIGN), x_step, pieces, VEC)
     mask = mask_ptr
     if mask_ptr is not None:
         start = rows.source(mask_ptr, mask_step, mask_dims, row, span, MASK_ALIGN)
-        mask = rows.load_all(start, mask_step, pieces)
+        if mask_step is None and MASK_ALIGN < VEC:
+            mask = held.load_shifted(start, pieces, span, CHUNKS, VEC)
+        else:
+            mask = held.load(start, mask_step, pieces, VEC)
     if ahead is not None:
         rows.prefetch(x_ptr, rows.row_at(index + ahead, sharing), n_rows, n_cols, triangle)
 
     y = rows.target(out_ptr, row, n_cols, span, VEC)
-    used = rows.chunks_in_use(y, pieces, span, n_cols, CHUNK, CHUNKS, VEC, CAUSAL and ROWS == 1)
+    used = held.chunks_in_use(y, pieces, span, n_cols, CHUNK, CHUNKS, VEC, CAUSAL and ROWS == 1)
     for k in tl.static_range(FEWEST, CHUNKS + 1):
         if used == k:
             weights, peak = _held_weights(
                 x, mask, pieces, scale, k, 0 if CAUSAL and ROWS > 1 else k - 1, CHUNKS
             )
-            total = rows.held_sum(weights, k)
-            factor = _normaliser(peak, total, sink_ptr, sink_prob_ptr, heads, row, row < n_rows)
+            total = held.row_sum(weights, k)
+            own = row[:, :, None]
+            factor = _normaliser(peak, total, sink_ptr, sink_prob_ptr, heads, own, own < n_rows)
             for i in tl.static_range(len(weights)):
-                rows.store(y, pieces[i if i < k else CHUNKS], weights[i] * factor)
+                held.store(y, pieces[i if i < k else CHUNKS], weights[i] * factor)
             return
 
 
@@ -197,7 +202,7 @@ def streamed_fwd_kernel(
     if mask_ptr is not None:
         mask = rows.source(mask_ptr, mask_step, mask_dims, row, span, MASK_ALIGN)
     if RAGGED:
-        edges = rows.edge_piece(span, segment == 0, VEC)
+        edges = rows.edge_piece(span, segment == 0, 2 * VEC, VEC)
         edge_z = _load_scores(x, x_step, mask, mask_step, edges, scale, "")
 
     if REDUCE:

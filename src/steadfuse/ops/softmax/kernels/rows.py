@@ -67,30 +67,16 @@ def body_piece(
 
 
 @triton.jit
-def edge_piece(span: tl.tuple, wanted: tl.tensor, VEC: tl.constexpr) -> tl.tuple:
-    lanes = tl.arange(0, 2 * VEC)[None, :] - VEC
-    cols = tl.where(lanes < 0, lanes, span[1] + lanes)
+def edge_piece(
+    span: tl.tuple, wanted: tl.tensor, LANES: tl.constexpr, VEC: tl.constexpr
+) -> tl.tuple:
+    """The first 2 * VEC lanes hold the edges, and any others nothing."""
+    tl.static_assert(LANES >= 2 * VEC)
+    lanes = tl.arange(0, LANES)[None, :] - VEC
+    cols = lanes + tl.where(lanes < 0, 0, span[1])
     stored = (cols >= -span[0]) & (cols < span[2]) & wanted
     visible = stored & (cols < span[3])
     return cols, visible, visible, stored
-
-
-@triton.jit
-def held_pieces(
-    span: tl.tuple,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    VEC: tl.constexpr,
-    RAGGED: tl.constexpr,
-    CAUSAL: tl.constexpr,
-) -> tl.tuple:
-    """A whole row. Several chunks, since one tile's width would have to be a power of two."""
-    pieces: tl.tuple = ()
-    for i in tl.static_range(CHUNKS):
-        pieces += (body_piece(i * CHUNK + tl.arange(0, CHUNK)[None, :], span, VEC, CAUSAL),)
-    if RAGGED:
-        pieces += (edge_piece(span, True, VEC),)
-    return pieces
 
 
 @triton.jit
@@ -164,37 +150,6 @@ def store(start: tl.tensor, piece: tl.tuple, values: tl.tensor) -> None:
 
 
 @triton.jit
-def load_all(start: tl.tensor, step: tl.tensor, pieces: tl.tuple) -> tl.tuple:
-    """Every load is under way before the first value is needed."""
-    values: tl.tuple = ()
-    for i in tl.static_range(len(pieces)):
-        values += (load(start, step, pieces[i], ""),)
-    return values
-
-
-@triton.jit
-def chunks_in_use(
-    out: tl.tensor,
-    pieces: tl.tuple,
-    span: tl.tuple,
-    n_cols: tl.tensor,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    VEC: tl.constexpr,
-    SKIP: tl.constexpr,
-) -> tl.tensor:
-    """How many chunks of a held row need arithmetic. SKIP zeroes those beyond the triangle."""
-    end = n_cols // VEC * VEC
-    if SKIP:
-        end = tl.max(tl.minimum(span[3], span[1]))
-    used = tl.maximum(tl.cdiv(end, CHUNK), 1)  # An empty row still has edges, or a sink.
-    if SKIP:
-        for i in tl.static_range(1, CHUNKS):
-            tl.store(out + pieces[i][0], 0.0, mask=pieces[i][3] & (used <= i))
-    return used
-
-
-@triton.jit
 def zero_steps(
     out: tl.tensor,
     span: tl.tuple,
@@ -207,18 +162,6 @@ def zero_steps(
         piece = streamed_piece(step, span, CHUNK, VEC, False)
         tl.store(out + piece[0], 0.0, mask=piece[3])
         step += 1
-
-
-@triton.jit
-def held_sum(tiles: tl.tuple, USED: tl.constexpr) -> tl.tensor:
-    """The sum over a held row's pieces, with one exchange between threads for the whole body."""
-    body = tiles[0]
-    for i in tl.static_range(1, USED):
-        body += tiles[i]
-    total = tl.sum(body, 1, keep_dims=True)
-    if len(tiles) > USED:
-        total += tl.sum(tiles[USED], 1, keep_dims=True)
-    return total
 
 
 @triton.jit
