@@ -68,7 +68,7 @@ def test_rows_of_any_length_move_in_16_byte_vectors(n):
             assert re.search(rf"{access}\.global\S*\.v4\.b32", kernel.asm["ptx"])
 
 
-@pytest.mark.parametrize("n", [64, 197, 512, 777])
+@pytest.mark.parametrize("n", [64, 197, 389, 512])
 def test_rows_within_a_warp_never_pass_through_shared_memory(n):
     """They do when Triton gives the body, the edges and the mask layouts that disagree."""
     x = meta(2, 4, 37, n)

@@ -19,7 +19,9 @@ _row_counts = itertools.count(257)  # For the whole process, so that none is eve
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    yield Case("dispatched op", partial(_dispatched, device))
+    op = torch.ops.steadfuse._softmax.eager
+    yield Case("dispatched op", partial(_dispatched, device, op))
+    yield Case("dispatched op, as sf.softmax calls it", partial(_dispatched, device, op.op))
     yield Case("public op", partial(_public, device))
     yield Case("sf.softmax", partial(_function, device, False))
     yield Case("sf.softmax with grad", partial(_function, device, True))
@@ -35,9 +37,9 @@ def _work(x: Tensor, contenders: dict[str, Contender]) -> Work:
     return Work(contenders, partial(relative_error, expected=x.detach().float().softmax(-1)))
 
 
-def _dispatched(device: torch.device) -> Work:
+def _dispatched(device: torch.device, op: Callable[..., Tensor]) -> Work:
     x = _scores(device)
-    return _work(x, {OURS: lambda: partial(torch.ops.steadfuse._softmax.eager, x, 1.0)})
+    return _work(x, {OURS: lambda: partial(op, x, 1.0)})
 
 
 def _public(device: torch.device) -> Work:

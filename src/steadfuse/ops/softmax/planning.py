@@ -107,7 +107,8 @@ def _launch(
     if tile.chunks:
         prefetches = not INTERPRET and plan.gpu.backend == "cuda" and int(plan.gpu.arch) >= 90
         prefetches = prefetches and all(x.strides == out.strides for x in inputs)
-        args["ahead"] = tile.ahead if prefetches and tile.ahead else None
+        row_bytes = len(inputs) * tile.chunks * tile.chunk * out.dtype.itemsize
+        args["ahead"] = (tile.prefetch << 20) // row_bytes if prefetches and tile.prefetch else None
         args["FEWEST"] = 1 if causal and tile.rows == 1 else tile.fewest
         plan.launch(held, (cdiv(n_rows, tile.rows),), ROWS=tile.rows, CHUNKS=tile.chunks, **args)
         return

@@ -1,10 +1,10 @@
-"""Chooses a softmax tile from the row length. The thresholds were measured on an H200."""
+"""Chooses a softmax tile from the row length."""
 
 from typing import NamedTuple
 
 from steadfuse.runtime.plan import next_power_of_2
 
-_PREFETCH_BYTES = 8 << 20  # How far ahead to prefetch: a sixth of the L2 cache
+_NARROWEST = 16
 
 
 class Tile(NamedTuple):
@@ -13,8 +13,16 @@ class Tile(NamedTuple):
     chunk: int
     chunks: int  # 0: the row does not fit, and is streamed one chunk at a time
     registers: int = 0  # A cap for each thread, or 0 for none
-    fewest: int = 1  # The fewest chunks that a row of this size class fills
-    ahead: int = 0  # Rows between a program's own and the one it prefetches, or 0 for none
+    prefetch: int = 0  # MiB of input between a program's row and the one it prefetches, or 0
+
+    @property
+    def fewest(self) -> int:
+        """The fewest chunks that a row of this size class fills."""
+        return self.chunks // 2 + 1 if self.chunk * self.chunks > _NARROWEST else 1
+
+
+# (kind of call, itemsize, size class): where a tile measured faster than the rule's.
+_EXCEPTIONS: dict[tuple[str, int, int], Tile] = {}
 
 
 def vector_width(n_cols: int, itemsize: int) -> int:
@@ -24,18 +32,22 @@ def vector_width(n_cols: int, itemsize: int) -> int:
 
 
 def choose(body: int, itemsize: int, backward: bool, causal: bool, masked: bool) -> Tile:
-    width = next_power_of_2(body)
+    width = max(next_power_of_2(body), _NARROWEST)
+    hides = "causal" if causal else "masked" if masked else "plain"
+    kind = f"{hides} backward" if backward else hides
+    return _EXCEPTIONS.get((kind, itemsize, width)) or _by_rule(width, itemsize, backward, causal)
+
+
+def _by_rule(width: int, itemsize: int, backward: bool, causal: bool) -> Tile:
+    """A held row gives each thread one vector in each of four chunks, or two if it is short."""
     vec = 16 // itemsize
     if width > 16384 or (causal and width * itemsize > 16384):
         threads = min(width // 64, 512)
         return Tile(threads, 1, 2 * threads * vec, 0)
     if width <= 128:
-        width = max(width, 16)
         return Tile(128, 2048 // width, width // 2, 2)
-    if width == 256:
-        return Tile(64, vec // 2, 128, 2, 0, 2)
-    per_row = width // 4 // vec
+    chunks = 2 if width == 256 else 4
+    per_row = width // chunks // vec
     threads = max(64, per_row)
-    prefetch = width >= 4096 and (causal or not backward)
-    ahead = _PREFETCH_BYTES // (width * itemsize * (1 + backward)) if prefetch else 0
-    return Tile(threads, threads // per_row, width // 4, 4, 0, 3, ahead)
+    prefetch = 8 if width >= 4096 and (causal or not backward) else 0
+    return Tile(threads, threads // per_row, width // chunks, chunks, prefetch=prefetch)
