@@ -44,28 +44,29 @@ def _exp(z: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_sink(sink_ptr: tl.tensor, heads: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """`heads` is (rows per head, count, the sink's stride)."""
+    head = divide(divide(row, heads[0])[0], heads[1])[1]
+    return tl.load(sink_ptr + head.to(tl.int64) * heads[2]).to(tl.float32)
+
+
+@triton.jit
 def _normaliser(
     peak: tl.tensor,
     total: tl.tensor,
-    sink_ptr: tl.tensor,
+    sink: tl.tensor,
     sink_prob_ptr: tl.tensor,
-    heads: tl.tuple,
     row: tl.tensor,
     wanted: tl.tensor,
 ) -> tl.tensor:
-    """What exp(z - peak) is multiplied by. `heads` is (rows per head, count, the sink's stride)."""
-    if sink_ptr is None:
-        factor = tl.div_rn(1.0, tl.where(total == 0, 1.0, total))
-    else:
-        head = divide(divide(row, heads[0])[0], heads[1])[1]
-        sink = tl.load(sink_ptr + head.to(tl.int64) * heads[2])
-        top = tl.maximum(peak, sink.to(tl.float32))
-        rescale, weight = _exp(peak, top), _exp(sink.to(tl.float32), top)
-        total = total * rescale + weight
-        inverse = tl.div_rn(1.0, tl.where(total == 0, 1.0, total))
+    """What exp(z - peak) is multiplied by. The peak covers the sink, and the total does not."""
+    if sink is not None:
+        weight = _exp(sink, peak)
+        total += weight
+    factor = tl.div_rn(1.0, tl.where(total == 0, 1.0, total))
+    if sink is not None:
         # Kept in fp32: 1 - sum(y) of a 16-bit y is mostly rounding error in a long row.
-        tl.store(sink_prob_ptr + row, weight * inverse, mask=wanted)
-        factor = rescale * inverse
+        tl.store(sink_prob_ptr + row, weight * factor, mask=wanted)
     return factor
 
 
@@ -73,6 +74,7 @@ def _normaliser(
 def _held_weights(
     x: tl.tuple,
     mask: tl.tuple,
+    sink: tl.tensor,
     pieces: tl.tuple,
     scale: tl.tensor,
     USED: tl.constexpr,
@@ -92,6 +94,8 @@ def _held_weights(
     if len(z) > USED:
         peaks = tl.maximum(peaks, z[USED])
     peak = tl.max(peaks, 1, keep_dims=True)
+    if sink is not None:
+        peak = tl.maximum(peak, sink)
     weights: tl.tuple = ()
     for i in tl.static_range(len(z)):
         weights += (_exp(z[i], peak),)
@@ -139,6 +143,8 @@ def held_fwd_kernel(
             mask = held.load_shifted(start, pieces, span, CHUNKS, VEC)
         else:
             mask = held.load(start, mask_step, pieces, VEC)
+    own = row[:, :, None]
+    sink = None if sink_ptr is None else _load_sink(sink_ptr, heads, own)
     if ahead is not None:
         rows.prefetch(x_ptr, rows.row_at(index + ahead, sharing), n_rows, n_cols, triangle)
 
@@ -147,11 +153,10 @@ def held_fwd_kernel(
     for k in tl.static_range(FEWEST, CHUNKS + 1):
         if used == k:
             weights, peak = _held_weights(
-                x, mask, pieces, scale, k, 0 if CAUSAL and ROWS > 1 else k - 1, CHUNKS
+                x, mask, sink, pieces, scale, k, 0 if CAUSAL and ROWS > 1 else k - 1, CHUNKS
             )
             total = held.row_sum(weights, k)
-            own = row[:, :, None]
-            factor = _normaliser(peak, total, sink_ptr, sink_prob_ptr, heads, own, own < n_rows)
+            factor = _normaliser(peak, total, sink, sink_prob_ptr, own, own < n_rows)
             for i in tl.static_range(len(weights)):
                 held.store(y, pieces[i if i < k else CHUNKS], weights[i] * factor)
             return
@@ -227,7 +232,11 @@ def streamed_fwd_kernel(
         peak, total = _merge(peaks, tl.load(partials + 1, mask=present, other=0))
 
     if APPLY:
-        factor = _normaliser(peak, total, sink_ptr, sink_prob_ptr, heads, row, segment == 0)
+        sink = None if sink_ptr is None else _load_sink(sink_ptr, heads, row)
+        if sink is not None:
+            top = tl.maximum(peak, sink)
+            peak, total = top, total * _exp(peak, top)
+        factor = _normaliser(peak, total, sink, sink_prob_ptr, row, segment == 0)
         y = rows.target(out_ptr, row, n_cols, span, VEC)
         if RAGGED:
             rows.store(y, edges, _exp(edge_z, peak) * factor)
