@@ -96,6 +96,7 @@ def measure(case: Case, skip: Collection[str], device: torch.device) -> Result:
         except Exception as error:  # Peers refuse many shapes, each in its own way.
             first_line = str(error).strip().partition("\n")[0]
             entry = Entry(failure=f"{type(error).__name__}: {first_line}")
+            _require_working(device, f"{name} on {case.name}")
         if entry.error is not None and entry.error < _TOLERANCE:
             entry.peak_bytes = _peak_bytes(call, device)
             calls[name] = call
@@ -105,6 +106,14 @@ def measure(case: Case, skip: Collection[str], device: torch.device) -> Result:
     for name, seconds in zip(calls, seconds_per_call(list(calls.values()), device), strict=True):
         entries[name].microseconds = 1e6 * seconds
     return Result(case.name, case.bytes, case.flops, entries)
+
+
+def _require_working(device: torch.device, culprit: str) -> None:
+    """After a kernel's fault, every later call in the process would fail too."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        raise OSError(f"{culprit} left the GPU unusable: {error}") from error
 
 
 def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:

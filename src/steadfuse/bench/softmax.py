@@ -148,8 +148,11 @@ def _liger() -> Any:
     return peer("liger_kernel.ops.softmax").LigerSoftmaxFunction
 
 
-def _apex(kind: str) -> Any:
-    return peer(f"{_OPS[kind]}_cuda")
+def _apex(kind: str, problem: Problem) -> Any:
+    module = peer(f"{_OPS[kind]}_cuda")
+    if problem.shape[-1] % 4:  # It does not check, and the fault ends all GPU work in the process.
+        raise ValueError("not run: apex reads misaligned memory unless 4 divides the row length")
+    return module
 
 
 def _bound(make: Callable[[], Any], *args: Any) -> Contender:
@@ -163,7 +166,7 @@ def _forward(kind: str, problem: Problem, device: torch.device) -> Work:
         OURS: _bound(lambda: getattr(torch.ops.steadfuse, f"{_OPS[kind]}_forward"), *args)
     }
     if kind != "aligned":
-        contenders["apex"] = _bound(lambda: _apex(kind).forward, *args)
+        contenders["apex"] = _bound(lambda: _apex(kind, problem).forward, *args)
     contenders |= {name: _bound(make, x) for name, make in _torch_peers(problem, x, mask).items()}
     expected = reference.forward(x, 1.0, problem.triangle, mask)
     return Work(contenders, partial(relative_error, expected=expected))
@@ -185,7 +188,7 @@ def _backward(kind: str, problem: Problem, device: torch.device) -> Work:
     ours = getattr(torch.ops.steadfuse, f"{_OPS[kind]}_backward")
     contenders: dict[str, Contender] = {OURS: lambda: partial(ours, dy, y, 1.0)}
     if kind != "aligned":  # apex overwrites the gradient, so it gets its own.
-        contenders["apex"] = lambda: partial(_apex(kind).backward, dy.clone(), y, 1.0)
+        contenders["apex"] = lambda: partial(_apex(kind, problem).backward, dy.clone(), y, 1.0)
     contenders["torch"] = lambda: partial(torch._softmax_backward_data, dy, y, -1, y.dtype)
     contenders["compile"] = lambda: partial(compiled(formula), dy, y)
     if kind == "plain" and x.is_cuda:
@@ -217,7 +220,8 @@ def _training(problem: Problem, device: torch.device) -> Work:
         return softmax(x, mask=mask, causal=problem.causal, sink=sink)
 
     def apex() -> Callable[[], Sequence[Tensor]]:
-        module, scores, own = _apex("triangular"), x.flatten(0, 1), dy.flatten(0, 1).clone()
+        module = _apex("triangular", problem)
+        scores, own = x.flatten(0, 1), dy.flatten(0, 1).clone()
         return lambda: [module.backward(own, module.forward(scores, 1.0), 1.0)]
 
     def trained(make: Callable[[], Any]) -> Contender:
