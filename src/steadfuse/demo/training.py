@@ -1,5 +1,6 @@
 """Trains each form of the model in turn, from the same weights on the same batches."""
 
+import itertools
 import statistics
 import time
 
@@ -17,7 +18,7 @@ SIZES = {
     "cuda": Size(layers=4, width=256, heads=8, context=2048, batch=8),
     "cpu": Size(layers=2, width=64, heads=4, context=64, batch=16),
 }
-_REPORTED_STEPS = 6
+_REPORTED_LOSSES = 6
 
 
 class Trainer:
@@ -65,8 +66,11 @@ def compare(text: torch.Tensor, steps: int, device: torch.device, console: Conso
     trainers = train(text, steps, size, device, console)
 
     table = Table("", *(Column(form.value, justify="right") for form in Form))
-    for step in torch.linspace(0, steps - 1, _REPORTED_STEPS).round().int().unique().tolist():
-        table.add_row(f"loss at step {step + 1}", *(f"{t.losses[step]:.3f}" for t in trainers))
+    # Means, since one batch's loss swings by more than many steps lower it.
+    ends = torch.linspace(1, steps, _REPORTED_LOSSES).round().int().unique().tolist()
+    for start, end in itertools.pairwise([0, *ends]):
+        label = f"loss, step {end}" if end == start + 1 else f"loss, steps {start + 1}-{end}"
+        table.add_row(label, *(f"{statistics.fmean(t.losses[start:end]):.3f}" for t in trainers))
     table.add_section()
     # The median step, so that the first one's compilation does not count.
     rates = [size.batch * size.context / statistics.median(t.seconds) for t in trainers]
