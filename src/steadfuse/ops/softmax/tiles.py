@@ -1,10 +1,13 @@
 """Chooses a softmax tile from the row length."""
 
+import bisect
 from typing import NamedTuple
 
 from steadfuse.runtime.plan import next_power_of_2
 
-_NARROWEST = 16
+# The size classes of rows that fit in registers. Longer rows are classed by powers of two. Without
+# the half steps, a row just past a power of two would pay for registers that hold nothing.
+_HELD = (16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
 
 
 class Tile(NamedTuple):
@@ -18,7 +21,8 @@ class Tile(NamedTuple):
     @property
     def fewest(self) -> int:
         """The fewest chunks that a row of this size class fills."""
-        return self.chunks // 2 + 1 if self.chunk * self.chunks > _NARROWEST else 1
+        at = bisect.bisect_left(_HELD, self.chunk * self.chunks)
+        return _HELD[at - 1] // self.chunk + 1 if at else 1
 
 
 # (kind of call, itemsize, size class): where a tile measured faster than the rule's.
@@ -32,22 +36,26 @@ def vector_width(n_cols: int, itemsize: int) -> int:
 
 
 def choose(body: int, itemsize: int, backward: bool, causal: bool, masked: bool) -> Tile:
-    width = max(next_power_of_2(body), _NARROWEST)
+    size = _size_class(body)
     hides = "causal" if causal else "masked" if masked else "plain"
     kind = f"{hides} backward" if backward else hides
-    return _EXCEPTIONS.get((kind, itemsize, width)) or _by_rule(width, itemsize, backward, causal)
+    return _EXCEPTIONS.get((kind, itemsize, size)) or _by_rule(size, itemsize, backward, causal)
 
 
-def _by_rule(width: int, itemsize: int, backward: bool, causal: bool) -> Tile:
-    """A held row gives each thread one vector in each of four chunks, or two if it is short."""
+def _size_class(body: int) -> int:
+    at = bisect.bisect_left(_HELD, body)
+    return _HELD[at] if at < len(_HELD) else next_power_of_2(body)
+
+
+def _by_rule(size: int, itemsize: int, backward: bool, causal: bool) -> Tile:
+    """A held row gives each thread one vector in each of its two to four chunks."""
     vec = 16 // itemsize
-    if width > 16384 or (causal and width * itemsize > 16384):
-        threads = min(width // 64, 512)
-        return Tile(threads, 1, 2 * threads * vec, 0)
-    if width <= 128:
-        return Tile(128, 2048 // width, width // 2, 2)
-    chunks = 2 if width == 256 else 4
-    per_row = width // chunks // vec
+    if size > _HELD[-1]:
+        return Tile(512, 1, 1024 * vec, 0)
+    if size <= 128:
+        return Tile(128, 2048 // size, size // 2, 2)
+    chunk = max(128, next_power_of_2(size) // 4)
+    per_row = chunk // vec
     threads = max(64, per_row)
-    prefetch = 8 if width >= 4096 and (causal or not backward) else 0
-    return Tile(threads, threads // per_row, width // chunks, chunks, prefetch=prefetch)
+    prefetch = 4 if size > 1024 and (causal or not backward) else 0
+    return Tile(threads, threads // per_row, chunk, size // chunk, prefetch=prefetch)
