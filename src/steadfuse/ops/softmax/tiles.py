@@ -26,7 +26,34 @@ class Tile(NamedTuple):
 
 
 # (kind of call, itemsize, size class): where a tile measured faster than the rule's.
-_EXCEPTIONS: dict[tuple[str, int, int], Tile] = {}
+_EXCEPTIONS: dict[tuple[str, int, int], Tile] = {
+    ("causal", 2, 1024): Tile(64, 4, 128, 8, registers=80),
+    ("causal", 2, 2048): Tile(32, 1, 256, 8, prefetch=4),
+    ("causal", 2, 8192): Tile(128, 1, 1024, 8, registers=80, prefetch=4),
+    ("causal", 2, 16384): Tile(256, 1, 2048, 8, registers=80, prefetch=8),
+    ("causal", 4, 2048): Tile(128, 1, 512, 4, prefetch=8),
+    ("causal", 4, 4096): Tile(256, 1, 2048, 0),
+    ("causal", 4, 16384): Tile(512, 1, 4096, 4, prefetch=4),
+    ("causal backward", 2, 1024): Tile(32, 1, 256, 4),
+    ("causal backward", 2, 2048): Tile(64, 1, 512, 4, prefetch=8),
+    ("causal backward", 2, 4096): Tile(128, 1, 1024, 4, prefetch=8),
+    ("causal backward", 2, 8192): Tile(256, 1, 2048, 4, prefetch=8),
+    ("causal backward", 2, 16384): Tile(256, 1, 4096, 4, registers=128, prefetch=8),
+    ("causal backward", 4, 2048): Tile(64, 1, 512, 4, prefetch=8),
+    ("causal backward", 4, 4096): Tile(256, 1, 1024, 4, prefetch=8),
+    ("causal backward", 4, 16384): Tile(512, 1, 2048, 8, prefetch=8),
+    ("masked", 2, 8192): Tile(128, 1, 1024, 8, prefetch=8),
+    ("masked", 4, 2048): Tile(64, 1, 256, 8, prefetch=8),
+    ("plain", 2, 8192): Tile(128, 1, 1024, 8, prefetch=8),
+    ("plain", 2, 16384): Tile(256, 1, 2048, 8, registers=80, prefetch=8),
+    ("plain", 2, 131072): Tile(1024, 1, 16384, 0),
+    ("plain", 4, 2048): Tile(64, 1, 512, 4, prefetch=4),
+    ("plain", 4, 8192): Tile(512, 1, 4096, 0),
+    ("plain backward", 2, 16384): Tile(256, 1, 4096, 4, registers=128),
+    ("plain backward", 2, 32768): Tile(512, 1, 16384, 0),
+    ("plain backward", 2, 65536): Tile(1024, 1, 32768, 0),
+    ("plain backward", 2, 131072): Tile(1024, 1, 32768, 0),
+}
 
 
 def vector_width(n_cols: int, itemsize: int) -> int:
