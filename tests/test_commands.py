@@ -7,6 +7,7 @@ from rich.console import Console
 from support import DEVICE
 
 from steadfuse import doctor
+from steadfuse.bench import measure
 from steadfuse.bench import run as bench
 from steadfuse.bench.case import OURS, Case, Work, peer, relative_error
 from steadfuse.cli import main
@@ -101,3 +102,17 @@ def test_bench_fails_when_we_are_wrong(monkeypatch, tmp_path, capsys):
     status, _ = run_bench(monkeypatch, tmp_path, {OURS: lambda: lambda: torch.zeros(4)})
     assert status == 1
     assert "wrong result" in capsys.readouterr().out
+
+
+def test_bench_names_a_contender_that_breaks_the_gpu(monkeypatch, tmp_path, capsys):
+    def illegal(*_):
+        raise RuntimeError("misaligned address")
+
+    def faulting():
+        monkeypatch.setattr(measure, "synchronize", illegal)
+        illegal()
+
+    work = Work({"careless": lambda: faulting}, lambda _: 0.0)
+    monkeypatch.setitem(bench.FAMILIES, "toy", lambda _: [Case("ones", lambda: work)])
+    assert main(["bench", "toy", "--out", str(tmp_path)]) == 2
+    assert "careless on ones left the GPU unusable" in capsys.readouterr().err

@@ -11,7 +11,7 @@ import steadfuse as sf
 
 LENGTHS = [
     *(1, 2, 7, 8, 49),  # Shorter than a vector, or moved one element at a time
-    *(128, 129, 137, 197, 520, 1024),  # Several rows in a program; from 137, odd ones have edges
+    *(128, 129, 137, 197, 512, 520, 1024),  # Short rows; from 137, odd ones have edges
     *(1500, 2048, 2056, 4097, 6000, 8192, 9001, 16384),  # One row, in each count of chunks
     *(16392, 32768, 40001),  # Streamed
 ]
