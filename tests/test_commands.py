@@ -75,9 +75,12 @@ def run_bench(monkeypatch, folder, contenders):
     x = torch.ones(4)
     work = Work(contenders, lambda result: relative_error(result, x))
     monkeypatch.setitem(bench.FAMILIES, "toy", lambda _: [Case("ones", lambda: work, bytes=16)])
-    status = main(["bench", "toy", "--out", str(folder)])
+    return main(["bench", "toy", "--out", str(folder)])
+
+
+def recorded_entries(folder):
     (record,) = folder.glob("toy-*.json")
-    return status, json.loads(record.read_text())["cases"][0]["entries"]
+    return json.loads(record.read_text())["cases"][0]["entries"]
 
 
 def test_bench_times_only_what_is_installed_and_right(monkeypatch, tmp_path):
@@ -87,8 +90,8 @@ def test_bench_times_only_what_is_installed_and_right(monkeypatch, tmp_path):
         "refuses": lambda: lambda: 1 / 0,
         "absent": lambda: peer("no_such_peer"),
     }
-    status, entries = run_bench(monkeypatch, tmp_path, contenders)
-    assert status == 0
+    assert run_bench(monkeypatch, tmp_path, contenders) == 0
+    entries = recorded_entries(tmp_path)
     assert {name: e["microseconds"] is not None for name, e in entries.items()} == {
         OURS: True,
         "wrong": False,
@@ -99,8 +102,8 @@ def test_bench_times_only_what_is_installed_and_right(monkeypatch, tmp_path):
 
 
 def test_bench_fails_when_we_are_wrong(monkeypatch, tmp_path, capsys):
-    status, _ = run_bench(monkeypatch, tmp_path, {OURS: lambda: lambda: torch.zeros(4)})
-    assert status == 1
+    assert run_bench(monkeypatch, tmp_path, {OURS: lambda: lambda: torch.zeros(4)}) == 1
+    assert "wrong result" in recorded_entries(tmp_path)[OURS]["failure"]
     assert "wrong result" in capsys.readouterr().out
 
 
@@ -112,7 +115,5 @@ def test_bench_names_a_contender_that_breaks_the_gpu(monkeypatch, tmp_path, caps
         monkeypatch.setattr(measure, "synchronize", illegal)
         illegal()
 
-    work = Work({"careless": lambda: faulting}, lambda _: 0.0)
-    monkeypatch.setitem(bench.FAMILIES, "toy", lambda _: [Case("ones", lambda: work)])
-    assert main(["bench", "toy", "--out", str(tmp_path)]) == 2
+    assert run_bench(monkeypatch, tmp_path, {"careless": lambda: faulting}) == 2
     assert "careless on ones left the GPU unusable" in capsys.readouterr().err
