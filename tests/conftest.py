@@ -33,10 +33,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _interpret_as_a_gpu_runs():
-    """Mends two faults of Triton's interpreter.
+    """Mends three faults of Triton's interpreter.
 
-    It truncates to bfloat16, which doubles every rounding error. And it broadcasts a comparison of
-    scalars as integers, which from Triton 3.9 it then refuses as a mask.
+    It truncates to bfloat16, which doubles every rounding error. It multiplies bfloat16 matrices as
+    integers. And it broadcasts a comparison of scalars as integers, which from Triton 3.9 it then
+    refuses as a mask.
     """
     if not INTERPRET:
         yield
@@ -61,7 +62,20 @@ def _interpret_as_a_gpu_runs():
             return interpreter.TensorHandle(result.data != 0, tl.int1)
         return result
 
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def widening(builder, *args):
+        def wide(x):
+            if x.dtype.scalar != tl.bfloat16:
+                return x
+            return interpreter.TensorHandle(
+                rounding(x.data, tl.bfloat16, tl.float32, 0), tl.float32
+            )
+
+        return dot(builder, wide(args[0]), wide(args[1]), *args[2:])
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.InterpreterBuilder, "create_splat", keeping_booleans)
+        patch.setattr(interpreter.InterpreterBuilder, "create_dot", widening)
         patch.setattr(interpreter, "_convert_float", rounding)
         yield

@@ -1,7 +1,18 @@
 """Fused transformer-training ops. Importing this registers `torch.ops.steadfuse`."""
 
 from steadfuse import multi_tensor, nn, optim
+from steadfuse.ops.attention.ops import alibi_slopes, attention, explain_attention
+from steadfuse.ops.attention.packing import split_packed
 from steadfuse.ops.softmax.ops import softmax
 
 __version__ = "0.1.0"
-__all__ = ["multi_tensor", "nn", "optim", "softmax"]
+__all__ = [
+    "alibi_slopes",
+    "attention",
+    "explain_attention",
+    "multi_tensor",
+    "nn",
+    "optim",
+    "softmax",
+    "split_packed",
+]

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from steadfuse.bench import host, multi_tensor, optimizers, report, softmax
+from steadfuse.bench import attention, host, multi_tensor, optimizers, report, softmax
 from steadfuse.bench.case import OURS, Case
 from steadfuse.bench.measure import measure, measure_limits
 from steadfuse.runtime import environment
@@ -19,9 +19,10 @@ FAMILIES: dict[str, Callable[[torch.device], Iterable[Case]]] = {
     "softmax": softmax.cases,
     "multi_tensor": multi_tensor.cases,
     "optimizers": optimizers.cases,
+    "attention": attention.cases,
     "host": host.cases,
 }
-PEERS = ("apex", "Liger", "torch", "compile", "custom_op")
+PEERS = ("apex", "Liger", "torch", "compile", "custom_op", "cuDNN", "flash", "Flex")
 
 
 def run(

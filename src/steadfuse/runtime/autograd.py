@@ -7,7 +7,7 @@ from here.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import is_grad_enabled
@@ -19,6 +19,8 @@ from steadfuse.runtime.native import original_error
 
 # TorchScript's tracer, whose public half PyTorch 2.16 has dropped
 _is_tracing = getattr(torch._C, "_is_tracing", lambda: False)
+
+T = TypeVar("T")
 
 
 class Gradient(NamedTuple):
@@ -71,6 +73,12 @@ def is_recorded() -> bool:
         or _is_tracing()
         or _are_functorch_transforms_active()
     )
+
+
+def constant(function: Callable[..., T]) -> Callable[..., T]:
+    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def cheapest_call(name: str, op: Any, eager: Any, gradient: Gradient | None) -> Callable[..., Any]:

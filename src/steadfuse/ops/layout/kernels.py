@@ -1,4 +1,4 @@
-"""Division by a planned constant, and a transposing copy."""
+"""Division by a planned constant, a transposing copy, and a padding one."""
 
 import triton
 import triton.language as tl
@@ -49,3 +49,41 @@ def transpose_kernel(
     inside = (rows < n_rows // ALIGN * ALIGN) & (cols < n_cols // ALIGN * ALIGN)
     tile = tl.load(x_ptr + rows + cols * (x_step // ALIGN * ALIGN), mask=inside)
     tl.store(out_ptr + cols + rows * (out_step // ALIGN * ALIGN), tile, mask=inside)
+
+
+@triton.jit
+def _copy_rows(
+    job: tl.tuple, tile: tl.tensor, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    out_ptr, x_ptr = job[2], job[3]
+    n_rows, inner, middle, tiles_across = job[4]
+    x_width, out_width = job[5][0] * ALIGN, job[5][1] * ALIGN
+    down, across = divide(tile, tiles_across)
+    rows = down.to(n_rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = across.to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
+    rest, third = divide(rows, inner)
+    first, second = divide(rest, middle)
+    start = first.to(tl.int64) * job[6][0] + second.to(tl.int64) * job[6][1]
+    x_ptr += (start + third.to(tl.int64) * job[6][2]) * ALIGN
+    if job[7] is None:
+        x_ptr += cols
+    else:
+        x_ptr += cols * job[7]
+    values = tl.load(x_ptr, mask=(rows < n_rows) & (cols < x_width), other=0)
+    out_ptr += rows.to(tl.int64) * out_width + cols
+    tl.store(out_ptr, values, mask=(rows < n_rows) & (cols < out_width))
+
+
+@triton.jit
+def copy_rows_kernel(
+    jobs: tl.tuple, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    """Copies several tensors to contiguous ones whose rows may be longer, and end in zeros.
+
+    A job is (first program, last program + 1, out, x, counts, widths, x's row strides, x's step
+    along a row or None for 1). Widths and row strides come in units of ALIGN.
+    """
+    program = tl.program_id(0)
+    for i in tl.static_range(len(jobs)):
+        if (program >= jobs[i][0]) & (program < jobs[i][1]):
+            _copy_rows(jobs[i], program - jobs[i][0], ALIGN, ROWS, COLS)

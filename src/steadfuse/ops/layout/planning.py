@@ -1,6 +1,7 @@
 """The host side of `kernels`."""
 
 import math
+from collections.abc import Sequence
 
 from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2
 
@@ -55,3 +56,34 @@ def untransposed(plan: Plan, x: TensorMeta) -> TensorMeta:
     )
     kept = tuple(s if old else 0 for s, old in zip(out.strides, x.strides, strict=True))
     return out._replace(shape=x.shape, strides=kept)
+
+
+def copy_rows(plan: Plan, pairs: Sequence[tuple[TensorMeta, TensorMeta]]) -> None:
+    """One launch copies each (out, x) of up to four dimensions, padding rows to out's length."""
+    pairs = [(out, x) for out, x in pairs if math.prod(out.shape)]
+    if not pairs:
+        return
+    import steadfuse.ops.layout.kernels as kernels
+
+    units = [n for out, x in pairs for n in (out.shape[-1], x.shape[-1], *x.strides[:-1])]
+    align = math.gcd(16 // min(x.dtype.itemsize for _, x in pairs), *units)
+    cols = min(256, next_power_of_2(max(out.shape[-1] for out, _ in pairs)))
+    jobs, programs = [], 0
+    for out, x in pairs:
+        shape, strides = (1, 1, 1, *x.shape)[-4:], (0, 0, 0, *x.strides)[-4:]
+        n_rows, across = math.prod(shape[:3]), cdiv(out.shape[-1], cols)
+        first, programs = programs, programs + cdiv(n_rows, _TILE // cols) * across
+        counts = (n_rows, divisor(shape[2]), divisor(shape[1]), divisor(across))
+        widths = (shape[3] // align, out.shape[-1] // align)
+        steps = tuple(stride // align for stride in strides[:3])
+        step = None if strides[3] == 1 else strides[3]
+        jobs.append((first, programs, out, x, counts, widths, steps, step))
+    plan.launch(
+        kernels.copy_rows_kernel,
+        (programs,),
+        jobs=tuple(jobs),
+        ALIGN=align,
+        ROWS=_TILE // cols,
+        COLS=cols,
+        num_warps=4,
+    )

@@ -1,5 +1,6 @@
 """Validates softmax arguments and describes the results. Safe on symbolic sizes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,10 +45,14 @@ def check_alike(name: str, x: TensorLike, other_name: str, other: TensorLike) ->
 def check_mask(mask: TensorLike, x: TensorLike) -> None:
     if mask.dtype != torch.bool and mask.dtype != torch.uint8:
         raise TypeError(f"mask must be bool or uint8, with True hiding, got {mask.dtype}")
-    sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
-    if len(mask.shape) > len(x.shape) or any(m != 1 and m != n for m, n in sizes):
+    check_broadcasts("mask", mask, x.shape, "the scores'")
+
+
+def check_broadcasts(name: str, x: TensorLike, shape: Sequence[int], whose: str) -> None:
+    sizes = zip(reversed(x.shape), reversed(shape), strict=False)
+    if len(x.shape) > len(shape) or any(m != 1 and m != n for m, n in sizes):
         raise ValueError(
-            f"mask of shape {list(mask.shape)} does not broadcast to the scores' {list(x.shape)}"
+            f"{name} of shape {list(x.shape)} does not broadcast to {whose} {list(shape)}"
         )
 
 

@@ -59,19 +59,26 @@ def backward(
     args["y_step"], args["y_dims"], args["Y_ALIGN"] = _addressing(y, dx, vec)
     _launch(plan, kernels.held_bwd_kernel, kernels.streamed_bwd_kernel, args, [dy, y])
     if sink_prob is not None:
-        batches, heads, queries = sink_prob.shape
-        plan.launch(
-            kernels.sink_grad_kernel,
-            (heads,),
-            dsink_ptr=plan.outputs[1],
-            dot_ptr=dots,
-            sink_prob_ptr=sink_prob,
-            prob_strides=sink_prob.strides,
-            count=batches * queries,
-            n_queries=queries,
-            BLOCK=4096,
-            num_warps=16,
-        )
+        sink_gradient(plan, plan.outputs[1], dots, sink_prob)
+
+
+def sink_gradient(plan: Plan, dsink: TensorMeta, dots: Any, sink_prob: TensorMeta) -> None:
+    """Sums -sink_prob * dots, which are [batch, heads, queries], for each head."""
+    import steadfuse.ops.softmax.kernels as kernels
+
+    batches, heads, queries = sink_prob.shape
+    plan.launch(
+        kernels.sink_grad_kernel,
+        (heads,),
+        dsink_ptr=dsink,
+        dot_ptr=dots,
+        sink_prob_ptr=sink_prob,
+        prob_strides=sink_prob.strides,
+        count=batches * queries,
+        n_queries=queries,
+        BLOCK=4096,
+        num_warps=16,
+    )
 
 
 def _row_arguments(plan: Plan, scale: Passed, triangle: int) -> dict[str, Any]:

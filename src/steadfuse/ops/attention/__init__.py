@@ -1,0 +1,1 @@
+"""Attention: kernels, vendor backends, and the choice between them."""
