@@ -33,7 +33,7 @@ def test_doctor_reports_a_broken_op(broken, monkeypatch, capsys):
 
 
 def test_the_fused_model_learns_as_its_twin_does():
-    size = Size(layers=2, width=32, heads=2, context=40, batch=8)
+    size = Size(layers=2, width=32, heads=2, context=40, window=8, batch=8)
     fused, *others = training.train(text.load(None), 60, size, DEVICE, Console(quiet=True))
     assert fused.losses[-1] < 0.7 * fused.losses[0]
     for other in others:

@@ -1,5 +1,6 @@
 """Ops on whole lists of tensors, each in a few launches. See docs/multi-tensor.md."""
 
+from steadfuse.ops.layout.ops import pad_last_dim, transpose_to_bhsd
 from steadfuse.ops.multi_tensor.ops.scaling import (
     axpby,
     l2norm,
@@ -18,8 +19,10 @@ __all__ = [
     "l2norm_scale",
     "lamb",
     "novograd",
+    "pad_last_dim",
     "scale",
     "sgd",
+    "transpose_to_bhsd",
     "unscale_l2norm",
     "update_scale_hysteresis",
 ]

@@ -110,6 +110,23 @@ def _evaluate(function, call, dtype=None):
     return {name: x.detach().where(x != -math.inf, -7) for name, x in named.items()}
 
 
+def _terms(name, call, exact):
+    """The size of what was added up for a result, where that is far above the result's own.
+
+    A row's dS sums to zero without a sink, and with one key is zero. PyTorch then gets exact zeros,
+    but delta from the saved output leaves a rounding of dP. And a sum over all rows is so few
+    values that luck decides PyTorch's error.
+    """
+    if name in ("dq", "dk", "dbias") and exact[name].abs().max() < 1e-9:
+        return exact["out"].new_tensor(exact["out"].numel() ** 0.5)
+    if name == "dsink":
+        wide = call | {name: call[name].double() for name in "qkv"}
+        share = (call["sink"][:, None] - written_out(wide)[1]).exp()
+        rows = to_bhsd(exact["out"], call.get("out_layout", call["layout"])).norm(dim=-1)
+        return (share * (rows + ("lse" in exact))).norm().maximum(exact[name].abs().max())
+    return None
+
+
 def check(call, backend=None):
     """Holds the results and each gradient to the accuracy rule, and returns them."""
     wanted = ["out", *(name for name in ("lse", "max_logit") if call.get(f"return_{name}"))]
@@ -135,12 +152,7 @@ def check(call, backend=None):
     for name, value in got.items():
         assert value.shape == exact[name].shape, name
         if value.numel():
-            # These cancel, where a row has one key or a bias shifts a whole row, to a few roundings
-            # of terms near 1. The sink's is one sum for each head, so luck decides its ratio.
-            cancels = name in ("dq", "dk", "dbias", "dsink")
-            floor = exact["out"].numel() ** 0.5 if cancels else 0
-            if value.dtype == torch.float32 and call["q"].dtype != torch.float32:
-                value = value.to(call["q"].dtype)
-            scale = exact[name].abs().max().clamp(min=floor)
-            assert_accurate(name, value, plain[name].to(value.dtype), exact[name], scale)
+            value = value.to(call["q"].dtype)
+            terms = _terms(name, call, exact)
+            assert_accurate(name, value, plain[name].to(value.dtype), exact[name], terms)
     return got

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from support import coin, randn
+from support import DEVICE, coin, randn
 
 import steadfuse as sf
 
@@ -41,6 +41,15 @@ def op_pair(name, make, *more):
     ]
 
 
+def heads(batch, n):
+    return [randn(batch, n, h, 16, dtype=torch.bfloat16) for h in (2, 1, 1)]
+
+
+def packed(batch, n):
+    starts = torch.arange(batch + 1, dtype=torch.int32, device=DEVICE) * n
+    return [*(x.flatten(0, 1) for x in heads(batch, n)), starts, randn(2)]
+
+
 SUBJECTS = [
     *op_pair("scaled_softmax", scores),
     *op_pair("scaled_masked_softmax", scores, lambda b, n: coin(b, 1, 5, n)),
@@ -57,5 +66,22 @@ SUBJECTS = [
             x, mask, "padding_causal_bottom_right", 0.5
         ),
         lambda b, n: [scores(b, n), coin(b, 1, 5, n)],
+    ),
+    Subject(
+        "attention",
+        lambda q, k, v, mask, bias: sf.attention(q, k, v, causal=True, mask=mask, bias=bias),
+        lambda b, n: [*heads(b, n), coin(b, 1, 1, n), randn(1, 2, n, n)],
+    ),
+    Subject(
+        "packed attention",
+        lambda q, k, v, starts, sink: sf.attention(
+            q, k, v, layout="thd", cu_seqlens_q=starts, window=(9, 0), sink=sink
+        ),
+        packed,
+    ),
+    Subject(
+        "transpose_to_bhsd",
+        lambda x: sf.multi_tensor.transpose_to_bhsd([x, None, x], "sbhd", 8)[2],
+        lambda b, n: [randn(n, b, 2, 5, dtype=torch.float16)],
     ),
 ]

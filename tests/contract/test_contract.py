@@ -40,7 +40,10 @@ def test_every_op_has_joined():
     assert set(OPS.composites) <= {subject.name for subject in SUBJECTS}
     reached = {planner for subject in SUBJECTS for planner, _ in planned_calls(subject)}
     # Ops on lists write in place, so tests/multi_tensor holds them to a contract of their own.
-    assert reached == {p for name, p in OPS.planners.items() if "multi_tensor" not in name}
+    others = {name for name in OPS.planners if "multi_tensor" not in name}
+    # These are reached only by way of a vendor or of packed views, in tests/attention.
+    others -= {"_add_sink", "_sink_gradient", "_attention_backward_into"}
+    assert reached == {OPS.planners[name] for name in others}
 
 
 @every_op

@@ -30,11 +30,13 @@ CALLS = {
     "odd held rows": softmax_calls(meta(2, 4, 4097, 4097)),
     "streamed rows": softmax_calls(meta(2, 4, 512, 65536)),
     "rows in segments": softmax_calls(meta(1, 2, 1, 999_999)),
+    "padded copies": [("_copy_rows", 8, meta(2, 3, 5, 20), meta(9, 7).T, *[None] * 6)],
 }
 
 
 def test_every_planned_op_is_covered():
-    others = {name for name in OPS.planners if "multi_tensor" not in name}  # See their own tests.
+    elsewhere = "multi_tensor|attention|_add_sink|_sink_gradient"  # In their own folders
+    others = {name for name in OPS.planners if not re.search(elsewhere, name)}
     assert {call[0] for calls in CALLS.values() for call in calls} == others
 
 

@@ -6,15 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from steadfuse.ops.softmax.ops import softmax
+from steadfuse.ops.attention.ops import attention
+from steadfuse.ops.attention.packing import split_packed
 
 VOCABULARY = 256
+_EXTRA_KEYS = 16  # The last is the sink. The others are hidden, and keep the rows aligned.
 
 
 class Form(enum.Enum):
     FUSED = "steadfuse"
     PLAIN = "plain PyTorch"
-    SDPA = "PyTorch SDPA"  # Never stores the scores, so it runs no separate softmax.
+    SDPA = "PyTorch SDPA"
 
 
 class Size(NamedTuple):
@@ -22,40 +24,59 @@ class Size(NamedTuple):
     width: int
     heads: int
     context: int
+    window: int
     batch: int
 
 
 class Attention(nn.Module):
-    future: Tensor
+    """Causal, with a learned sink for each head, and a window in every other layer."""
 
-    def __init__(self, size: Size, form: Form) -> None:
+    hidden: Tensor
+
+    def __init__(self, size: Size, form: Form, layer: int) -> None:
         super().__init__()
         self.heads = size.heads
         self.form = form
         self.qkv = nn.Linear(size.width, 3 * size.width)
         self.out = nn.Linear(size.width, size.width)
-        future = torch.ones(size.context, size.context, dtype=torch.bool).triu(1)
-        self.register_buffer("future", future, persistent=False)
+        self.sink = nn.Parameter(torch.zeros(size.heads))
+        self.window = (-1 if layer % 2 else size.window - 1, 0)
+        behind = torch.arange(size.context)[:, None] - torch.arange(size.context)
+        hidden = (behind < 0) | (behind >= (size.context if layer % 2 else size.window))
+        self.register_buffer("hidden", hidden, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        scale = q.shape[-1] ** -0.5
+        q, k, v = split_packed(
+            self.qkv(x).unflatten(-1, (3 * self.heads, -1)), [self.heads] * 3, -2
+        )
         if self.form is Form.FUSED:
-            mixed = softmax(q @ k.mT, scale, causal=True) @ v
-        elif self.form is Form.PLAIN:
-            scores = ((q * scale) @ k.mT).masked_fill_(self.future, -torch.inf)
-            # With a dtype, autocast does not widen the result to fp32.
-            mixed = scores.softmax(-1, dtype=scores.dtype) @ v
+            mixed = attention(q, k, v, causal=True, window=self.window, sink=self.sink)
         else:
-            mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return self.out(mixed.transpose(1, 2).flatten(2))  # type: ignore[no-any-return]
+            mixed = self._unfused(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
+        return self.out(mixed.flatten(2))  # type: ignore[no-any-return]
+
+    def _unfused(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The sink is the score of one more key, whose value is zero."""
+        k, v = (nn.functional.pad(x, (0, 0, 0, _EXTRA_KEYS)) for x in (k, v))
+        bias = self._bias(q.dtype)
+        if self.form is Form.SDPA:
+            return nn.functional.scaled_dot_product_attention(q, k, v, bias[None])
+        scores: Tensor = (q * q.shape[-1] ** -0.5) @ k.mT + bias
+        # With a dtype, autocast does not widen the result to fp32.
+        return scores.softmax(-1, dtype=scores.dtype) @ v
+
+    def _bias(self, dtype: torch.dtype) -> Tensor:
+        hidden = nn.functional.pad(self.hidden, (0, _EXTRA_KEYS), value=True)
+        bias = torch.where(hidden, -torch.inf, 0).to(dtype).repeat(self.heads, 1, 1)
+        bias[..., -1] = self.sink[:, None]
+        return bias
 
 
 class Block(nn.Module):
-    def __init__(self, size: Size, form: Form) -> None:
+    def __init__(self, size: Size, form: Form, layer: int) -> None:
         super().__init__()
         width = size.width
-        self.attention = nn.Sequential(nn.LayerNorm(width), Attention(size, form))
+        self.attention = nn.Sequential(nn.LayerNorm(width), Attention(size, form, layer))
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
@@ -71,7 +92,7 @@ class GPT(nn.Module):
         self.embedding = nn.Embedding(VOCABULARY, size.width)
         self.positions = nn.Parameter(0.1 * torch.randn(size.context, size.width))
         self.layers = nn.Sequential(
-            *(Block(size, form) for _ in range(size.layers)),
+            *(Block(size, form, layer) for layer in range(size.layers)),
             nn.LayerNorm(size.width),
             nn.Linear(size.width, VOCABULARY),
         )

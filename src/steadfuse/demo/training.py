@@ -16,8 +16,8 @@ from steadfuse.runtime.environment import device_name, synchronize
 from steadfuse.runtime.selection import describe_path
 
 SIZES = {
-    "cuda": Size(layers=4, width=256, heads=8, context=2048, batch=8),
-    "cpu": Size(layers=2, width=64, heads=4, context=64, batch=16),
+    "cuda": Size(layers=4, width=256, heads=4, context=2048, window=128, batch=8),
+    "cpu": Size(layers=2, width=64, heads=4, context=64, window=16, batch=16),
 }
 _REPORTED_LOSSES = 6
 _LR, _DECAY, _MAX_NORM = 2e-3, 0.01, 1.0
@@ -88,9 +88,9 @@ def compare(text: torch.Tensor, steps: int, device: torch.device, console: Conso
     console.print(table)
     console.print(f"steadfuse ran {describe_path(device)}.")
     console.print(
-        f"That is {rates[0] / rates[1]:.2f}x the speed of plain PyTorch's softmax and AdamW, and "
-        f"{rates[0] / rates[2]:.2f}x that of scaled_dot_product_attention (SDPA), which fuses the "
-        "matrix products too."
+        f"That is {rates[0] / rates[1]:.2f}x the speed of plain PyTorch's attention and AdamW, and "
+        f"{rates[0] / rates[2]:.2f}x that with scaled_dot_product_attention (SDPA), which takes "
+        "the sinks and the windows as a bias."
     )
     if device.type != "cuda":
         console.print("The fused kernels, and their speed, need a GPU.")

@@ -1,23 +1,13 @@
 """TransformerEngine's softmax module."""
 
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from steadfuse.nn.choices import MASK_TYPES, one_of
 from steadfuse.ops.softmax.checks import check_mask, check_scores
 from steadfuse.ops.softmax.ops import softmax
-
-_CAUSAL: dict[str, bool | Literal["top_left"]] = {
-    "no_mask": False,
-    "padding": False,
-    "arbitrary": False,
-    "causal": "top_left",
-    "padding_causal": "top_left",
-    "causal_bottom_right": True,
-    "padding_causal_bottom_right": True,
-}
 
 
 class FusedScaleMaskSoftmax(torch.nn.Module):
@@ -43,12 +33,9 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
 
         "no_mask" ignores the mask. Every causal type applies its triangle as well as the mask.
         """
-        if attn_mask_type not in _CAUSAL:
-            raise ValueError(
-                f"attn_mask_type must be one of {', '.join(_CAUSAL)}, got {attn_mask_type!r}"
-            )
+        one_of("attn_mask_type", attn_mask_type, MASK_TYPES)
         check_scores("inp", inp, 4, "[batch, heads, queries, keys]")
-        causal = _CAUSAL[attn_mask_type]
+        causal = MASK_TYPES[attn_mask_type]
         if attn_mask_type == "no_mask":
             mask = None
         elif attn_mask_type == "padding_causal_bottom_right" and _may_move_triangle(mask, inp):

@@ -6,15 +6,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad, _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active
 
 from steadfuse.ops.attention.checks import check_layout
 from steadfuse.ops.attention.problem import LAYOUTS, THD, UNBOUNDED, Problem, sizes_of
 from steadfuse.ops.attention.selection import ROUND_LENGTH, Request
 from steadfuse.ops.softmax.checks import not_a_tensor
+from steadfuse.runtime.autograd import constant
 
 _TENSORS = [(Problem._fields.index(name), name) for name in Problem._fields[9:17]]
 _SMALL = 1 << 33  # Multiply-adds in Q K^T, were every key visible
+
+
+@constant
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)
+
+
+@constant  # Traced by torch.compile, is_exporting is true there too.
+def _is_transformed() -> bool:
+    return torch.compiler.is_exporting() or _are_functorch_transforms_active()
 
 
 def layout_code(name: str, layout: Any) -> int:
@@ -64,7 +75,7 @@ def operands(q: Any, k: Any, v: Any, layout: int) -> tuple[Tensor, Tensor, Tenso
         check_layout(name, x, layout)
     if not (q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2):
         device = q.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        if _has_autocast(device) and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
             q, k, v = [x.to(dtype) if x.is_floating_point() else x for x in (q, k, v)]
     return q, k, v
@@ -82,8 +93,9 @@ def check_options(p: Problem) -> None:
 
 def check_devices(p: Problem) -> None:
     for slot, name in [(1, "k"), (2, "v"), *_TENSORS]:
-        if p[slot] is not None and p[slot].device != p.q.device:
-            raise ValueError(f"{name} is on {p[slot].device}, but q on {p.q.device}")
+        x = p[slot]
+        if isinstance(x, Tensor) and x.device != p.q.device:
+            raise ValueError(f"{name} is on {x.device}, but q on {p.q.device}")
 
 
 def request_of(p: Problem, return_lse: bool) -> Request:
@@ -94,8 +106,10 @@ def request_of(p: Problem, return_lse: bool) -> Request:
     padded = not packed and (p.cu_seqlens_q is not None or p.cu_seqlens_kv is not None)
     scored = p.mask is not None or p.bias is not None or p.alibi_slopes is not None
     extras = scored or p.dropout > 0 or p.max_logit
-    transformed = torch.compiler.is_exporting() or _are_functorch_transforms_active()
-    training = torch.is_grad_enabled() and _requires_grad(p.q, p.k, p.v, p.sink, p.bias)
+    transformed = _is_transformed()
+    training = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (p.q, p.k, p.v, p.sink, p.bias)
+    )
     surplus, degenerate, round_lengths, small = 0, False, True, False
     if p.q.is_cuda and not (packed or padded or extras or transformed):
         surplus = 0 if n.keys == n.queries else 1 if n.keys > n.queries else -1
@@ -123,9 +137,3 @@ def request_of(p: Problem, return_lse: bool) -> Request:
         small,
         transformed,
     )
-
-
-def _requires_grad(*tensors: Tensor | None) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return any([x is not None and x.requires_grad for x in tensors])
-    return _any_requires_grad(*tensors)

@@ -120,7 +120,7 @@ def _bias_gradient(p: Problem, n: Sizes) -> Output:
     if queries != n.queries or keys != n.keys:
         return Output((n.batch, n.heads, queries, keys), torch.float32)
     if batch != n.batch:
-        parts = torch.sym_min(n.batch, 1 + (1 << 22) // (heads * queries * keys + 4096))
+        parts: Any = torch.sym_min(n.batch, 1 + (1 << 22) // (heads * queries * keys + 4096))
         return Output((parts, heads, queries, keys), torch.float32)
     return Output((batch, heads, queries, keys), p.bias.dtype)
 

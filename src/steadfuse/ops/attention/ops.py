@@ -157,11 +157,12 @@ def _check(p: Problem) -> None:
 def _problem(qkv: Any, layouts: Any, band: Any, sequences: Any, terms: Any) -> Problem:
     layout = arguments.layout_code("layout", layouts[0])
     out_layout = layout if layouts[1] is None else arguments.layout_code("out_layout", layouts[1])
-    qkv = arguments.operands(*qkv, layout)
+    q, k, v = arguments.operands(qkv[0], qkv[1], qkv[2], layout)
     scale, sink, mask, bias, slopes, dropout, max_logit = terms
     scale = None if scale is None else arguments.number("scale", scale)
     last = (mask, bias, slopes, None, arguments.number("dropout", dropout), bool(max_logit))
-    p = Problem(*qkv, layout, out_layout, *band, scale, None, *sequences, *last)
+    fields: Any = (q, k, v, layout, out_layout, *band, scale, None, *sequences, *last)
+    p = Problem(*fields)
     if sink is not None:
         if not isinstance(sink, Tensor):
             logit, heads = arguments.number("sink", sink), sizes_of(p).heads

@@ -10,6 +10,7 @@ from torch import Tensor
 from steadfuse.runtime.autograd import is_recorded
 
 _View = tuple[Sequence[int], Sequence[int], int]  # Shape, strides and offset
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(256)
@@ -51,9 +52,9 @@ def _empty_like_views(tensors: Sequence[Tensor]) -> list[Tensor] | None:
 
 def empty_like_packed(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor] | None:
     """Room for their gradients, packed as all three are or as k and v are. None if they are not."""
-    if not torch._C._is_alias_of(k, v):
+    if not _share_memory(k, v):
         return None
-    if torch._C._is_alias_of(q, k) and (gradients := _empty_like_views((q, k, v))):
+    if _share_memory(q, k) and (gradients := _empty_like_views((q, k, v))):
         return gradients
     gradients = _empty_like_views((k, v))
     return gradients and [q.new_empty(q.shape), *gradients]
@@ -69,7 +70,7 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor | None:
     for part in parts:
         dims = zip(part.shape, part.stride(), strides, strict=True)
         alike = all(n == 1 or stride == wanted for n, stride, wanted in dims)
-        if not (alike and part.storage_offset() == offset and torch._C._is_alias_of(part, first)):
+        if not (alike and part.storage_offset() == offset and _share_memory(part, first)):
             return None
         offset += part.shape[dim] * strides[dim]
     return first.as_strided(shape, strides)

@@ -87,7 +87,7 @@ def _terms(p: Problem) -> _Terms:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    if not torch.amp.is_autocast_available(a.device.type):
+    if a.is_meta:  # It has no autocast to turn off.
         return a @ b
     with torch.autocast(a.device.type, enabled=False):
         return a @ b

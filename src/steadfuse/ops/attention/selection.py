@@ -1,4 +1,4 @@
-"""Which backend serves a request: a pure function of the request and of facts about the platform."""
+"""Which backend serves a request: a pure function of it and of facts about the platform."""
 
 import functools
 import importlib.util
@@ -147,7 +147,8 @@ class Explanation(NamedTuple):
             return "; ".join([rule.reason for rule in rules])
         if backend == self.backend:
             return "chosen"
-        return f"could serve, but {self.forced or self.backend} is {'forced' if self.forced else 'preferred'}"
+        other = f"{self.forced} is forced" if self.forced else f"{self.backend} is preferred"
+        return f"could serve, but {other}"
 
     def __str__(self) -> str:
         return "\n".join([f"{backend}: {self.reasons(backend)}" for backend in BACKENDS])

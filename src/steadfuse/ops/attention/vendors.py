@@ -76,12 +76,12 @@ VENDORS: dict[str, Vendor] = {"cudnn": _Cudnn(), "flash": _Flash()}
 
 def misaligned(x: Tensor) -> bool:
     # A compiler aligns what it allocates, and cannot trace an offset.
-    return not torch.compiler.is_compiling() and x.storage_offset() % 8 != 0
+    return not torch.compiler.is_compiling() and bool(x.storage_offset() % 8)
 
 
 def _usable(x: Tensor) -> Tensor:
     *outer, inner = x.stride()
-    if inner == 1 and all([s > 0 and s % 8 == 0 for s in outer]) and not misaligned(x):
+    if inner == 1 and all(s > 0 and s % 8 == 0 for s in outer) and not misaligned(x):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

@@ -108,11 +108,7 @@ def probabilities(
     s: tl.tensor, shift: tl.tensor, rest: tl.tensor, scale: tl.tensor, PLAIN: tl.constexpr
 ) -> tl.tensor:
     """`shift` is the log-sum-exp, in base 2 if PLAIN, and `rest` what its rounding lost."""
-    if PLAIN:
-        p = tl.exp2(s * (scale * LOG2E) - shift)
-    else:
-        p = tl.exp2((s - shift - rest) * LOG2E)
-    return p
+    return tl.exp2(s * (scale * LOG2E) - shift if PLAIN else (s - shift - rest) * LOG2E)
 
 
 @triton.jit

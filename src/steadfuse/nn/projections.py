@@ -1,0 +1,99 @@
+"""What surrounds attention in `MultiheadAttention`, in plain PyTorch under TransformerEngine's
+parameter names."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+
+
+class Norm(NamedTuple):
+    kind: str  # "LayerNorm" or "RMSNorm"
+    eps: float
+    zero_centered_gamma: bool
+
+
+class Projection(torch.nn.Module):
+    """One matrix product, perhaps after a norm. Each of `parts` has its own weight and bias, whose
+    names start with its key."""
+
+    def __init__(
+        self,
+        features: int,
+        parts: dict[str, int],
+        bias: bool,
+        init: Callable[[Tensor], Any],
+        norm: Norm | None,
+        **factory: Any,
+    ) -> None:
+        super().__init__()
+        self.parts, self.has_bias, self.init, self.norm = tuple(parts), bias, init, norm
+        shapes: dict[str, tuple[int, ...]] = {}
+        if norm is not None:
+            shapes["layer_norm_weight"] = (features,)
+            if norm.kind == "LayerNorm":
+                shapes["layer_norm_bias"] = (features,)
+        shapes |= {f"{part}weight": (size, features) for part, size in parts.items()}
+        shapes |= {f"{part}bias": (size,) for part, size in parts.items() if bias}
+        for name, shape in shapes.items():
+            self.register_parameter(name, Parameter(torch.empty(shape, **factory)))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters():
+            if name == "layer_norm_weight" and self.norm is not None:
+                parameter.fill_(not self.norm.zero_centered_gamma)
+            elif name.endswith("weight"):
+                self.init(parameter)
+            else:
+                parameter.zero_()
+
+    def _joined(self, name: str) -> Any:
+        tensors = [getattr(self, part + name) for part in self.parts]
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+    def forward(self, x: Tensor, add_bias: bool = True) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The product, the input after the norm, and the bias."""
+        if self.norm is not None:
+            weight: Any = self.layer_norm_weight
+            weight = weight + 1 if self.norm.zero_centered_gamma else weight
+            if self.norm.kind == "RMSNorm":
+                x = functional.rms_norm(x, weight.shape, weight, self.norm.eps)
+            else:
+                shift: Any = self.layer_norm_bias
+                x = functional.layer_norm(x, weight.shape, weight, shift, self.norm.eps)
+        bias = self._joined("bias") if self.has_bias else None
+        return functional.linear(x, self._joined("weight"), bias if add_bias else None), x, bias
+
+
+def rotate(
+    x: Tensor, angles: Tensor, layout: str, starts: Tensor | None, interleaved: bool
+) -> Tensor:
+    """Rotary embedding. `angles` is [positions, 1, 1, n], and turns x's first n features."""
+    if angles.dim() != 4 or angles.shape[1:3] != (1, 1) or angles.shape[3] > x.shape[-1]:
+        raise ValueError(
+            f"rotary_pos_emb must be [positions, 1, 1, at most {x.shape[-1]}], "
+            f"got shape {list(angles.shape)}"
+        )
+    if layout == "thd":
+        if starts is None:
+            raise ValueError("the layout 'thd' needs cu_seqlens_q")
+        index = torch.arange(x.shape[0], device=x.device)
+        starts = starts.long().contiguous()
+        sequence = (torch.searchsorted(starts, index, right=True) - 1).clamp(min=0)
+        angles = angles[(index - starts[sequence]).clamp(0, angles.shape[0] - 1), 0]
+    else:
+        tokens = x.shape[layout.index("s")]
+        if tokens > angles.shape[0]:
+            raise ValueError(f"rotary_pos_emb has {angles.shape[0]} positions, for {tokens} tokens")
+        angles = angles[:tokens] if layout == "sbhd" else angles[:tokens].transpose(0, 1)
+    angles, n = angles.float(), angles.shape[-1]
+    head = x[..., :n].float()
+    dim = -1 if interleaved else -2
+    first, second = head.unflatten(-1, (n // 2, 2) if interleaved else (2, n // 2)).unbind(dim)
+    turned = head * angles.cos() + torch.stack([-second, first], dim).flatten(-2) * angles.sin()
+    turned = turned.to(x.dtype)
+    return turned if n == x.shape[-1] else torch.cat([turned, x[..., n:]], -1)
