@@ -111,20 +111,25 @@ def _evaluate(function, call, dtype=None):
 
 
 def _terms(name, call, exact):
-    """The size of what was added up for a result, where that is far above the result's own.
+    """The size whose rounding is allowed, where terms larger than the result cancel in it.
 
-    A row's dS sums to zero without a sink, and with one key is zero. PyTorch then gets exact zeros,
-    but delta from the saved output leaves a rounding of dP. And a sum over all rows is so few
-    values that luck decides PyTorch's error.
+    Every fused attention takes delta from the rounded output. That shows where one key has nearly
+    all of a row's weight, so that dS is nearly zero. And the sink's gradient is so few values that
+    luck decides PyTorch's error.
     """
-    if name in ("dq", "dk", "dbias") and exact[name].abs().max() < 1e-9:
-        return exact["out"].new_tensor(exact["out"].numel() ** 0.5)
+    rows = to_bhsd(exact["out"], call.get("out_layout", call["layout"])).norm(dim=-1)
+    size = exact[name].abs().max()
+    if name in ("dq", "dk"):
+        scale = abs(call.get("scale", call["q"].shape[-1] ** -0.5))
+        ratio = (call["q"].shape[-1] / call["v"].shape[-1]) ** 0.5
+        return size.maximum(scale * ratio * rows.square().norm() / 2)
+    if name == "dbias":
+        return size.maximum(rows.norm() / 2)
     if name == "dsink":
         wide = call | {name: call[name].double() for name in "qkv"}
         share = (call["sink"][:, None] - written_out(wide)[1]).exp()
-        rows = to_bhsd(exact["out"], call.get("out_layout", call["layout"])).norm(dim=-1)
-        return (share * (rows + ("lse" in exact))).norm().maximum(exact[name].abs().max())
-    return None
+        return size.maximum((share * (rows + ("lse" in exact))).norm())
+    return size
 
 
 def check(call, backend=None):

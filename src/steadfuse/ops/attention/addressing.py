@@ -81,7 +81,8 @@ def _score_term(x: TensorMeta | None, align: int) -> Any:
     if x is None:
         return None
     batch, head, query, key = _broadcast(x, 4)
-    return x, batch // align, head // align, query // align or None, None if key == 1 else key
+    term = (x, batch // align, head // align, query // align, key)
+    return term if key != 1 else term[:4] if query else term[:3]
 
 
 def band(p: Problem, n: Sizes) -> tuple[int, int, int]:

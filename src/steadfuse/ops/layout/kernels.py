@@ -65,7 +65,7 @@ def _copy_rows(
     first, second = divide(rest, middle)
     start = first.to(tl.int64) * job[6][0] + second.to(tl.int64) * job[6][1]
     x_ptr += (start + third.to(tl.int64) * job[6][2]) * ALIGN
-    if job[7] is None:
+    if len(job) == 7:
         x_ptr += cols
     else:
         x_ptr += cols * job[7]
@@ -80,8 +80,8 @@ def copy_rows_kernel(
 ) -> None:
     """Copies several tensors to contiguous ones whose rows may be longer, and end in zeros.
 
-    A job is (first program, last program + 1, out, x, counts, widths, x's row strides, x's step
-    along a row or None for 1). Widths and row strides come in units of ALIGN.
+    A job is (first program, last program + 1, out, x, counts, widths, x's row strides), and
+    then x's step along a row unless that is 1. Widths and row strides come in units of ALIGN.
     """
     program = tl.program_id(0)
     for i in tl.static_range(len(jobs)):

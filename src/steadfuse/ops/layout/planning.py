@@ -76,8 +76,8 @@ def copy_rows(plan: Plan, pairs: Sequence[tuple[TensorMeta, TensorMeta]]) -> Non
         counts = (n_rows, divisor(shape[2]), divisor(shape[1]), divisor(across))
         widths = (shape[3] // align, out.shape[-1] // align)
         steps = tuple(stride // align for stride in strides[:3])
-        step = None if strides[3] == 1 else strides[3]
-        jobs.append((first, programs, out, x, counts, widths, steps, step))
+        step = () if strides[3] == 1 else strides[3:]
+        jobs.append((first, programs, out, x, counts, widths, steps, *step))
     plan.launch(
         kernels.copy_rows_kernel,
         (programs,),

@@ -28,14 +28,14 @@ def _gather(
     sizes: tl.tuple,
     ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    """Reads a mask or a bias. A query stride of None broadcasts, and a key stride of None is 1."""
+    """Reads a mask or a bias. Where left out, its query stride is 0 and its key stride 1."""
     ptr = x[0] + (batch.to(tl.int64) * x[1] + head.to(tl.int64) * x[2]) * ALIGN
     inside = cols < sizes[2] // ALIGN * ALIGN
-    if x[4] is None:
+    if len(x) < 5:
         ptr += cols
     else:
         ptr += cols.to(tl.int64) * x[4]
-    if x[3] is not None:
+    if len(x) > 3:
         ptr += rows.to(tl.int64) * x[3] * ALIGN
         inside &= rows < sizes[1]
     return tl.load(ptr, mask=inside, other=0)
