@@ -24,6 +24,11 @@ def test_readme(tmp_path):
     assert run_example("README.md", tmp_path)["sink"].grad.all()
 
 
+@pytest.mark.uninterpreted
+def test_attention(tmp_path):
+    assert run_example("docs/attention.md", tmp_path)["sink"].grad.all()
+
+
 def test_optimizers(tmp_path):
     assert run_example("docs/optimizers.md", tmp_path)["optimizer"].grad_norm > 0
 
