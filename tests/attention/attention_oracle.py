@@ -127,7 +127,9 @@ def _terms(name, call, exact):
         return size.maximum(rows.norm() / 2)
     if name == "dsink":
         wide = call | {name: call[name].double() for name in "qkv"}
-        share = (call["sink"][:, None] - written_out(wide)[1]).exp()
+        exponent = call["sink"][:, None] - written_out(wide)[1]
+        # In fp32, the exponent's own rounding shows too.
+        share = exponent.exp() * (1 - exponent / 4 * (call["q"].dtype == torch.float32))
         return size.maximum((share * (rows + ("lse" in exact))).norm())
     return size
 

@@ -40,6 +40,17 @@ def test_padding_is_never_read_and_gets_zeros(bias):
     assert not any(x[padding].any() for x in got[:4])
 
 
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_a_masked_loss_on_the_log_sum_exp(backend):
+    """The gradient that it gives the padding's -inf is NaN."""
+    call = inputs(2, (2, 2), 9, dtype=torch.float32) | {"cu_seqlens_q": cumulative([5, 9])}
+    leaves = [call[name].requires_grad_() for name in "qk"]
+    _, lse = sf.attention(**call, return_lse=True, backend=backend)
+    real = lse.isfinite()
+    losses = lse.square().where(real, 0).sum(), lse[real].square().sum()
+    assert_identical(*(torch.autograd.grad(loss, leaves, retain_graph=True) for loss in losses))
+
+
 def test_one_sequence_cannot_spoil_another():
     call = inputs(1, (2, 2), 12, layout="thd") | {"cu_seqlens_q": cumulative([5, 7])}
     expected = gradients(call)

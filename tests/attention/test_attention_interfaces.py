@@ -91,7 +91,7 @@ def test_a_sink_on_top_of_a_backend_that_has_none(layout, level):
     call = inputs(2, (4, 2), 40, layout=layout) | {"sink": randn(4) + level, "causal": True}
     check(call | {"out_layout": "bshd"}, "flash")
     with torch.no_grad():
-        results = [sf.attention(**call, return_lse=True, backend=b) for b in ("flash", "reference")]
+        results = [sf.attention(**call, backend=b) for b in ("flash", "reference")]
     torch.testing.assert_close(*results, atol=0.02, rtol=0.01)
 
 
@@ -142,6 +142,13 @@ def test_the_forced_reference_has_a_second_derivative():
         sf.attention(**call, backend="reference").sum(), q, create_graph=True
     )
     assert torch.autograd.grad(dq.square().sum(), q)[0].isfinite().all()
+
+
+def test_gaps_are_given_for_both_sides():
+    sums, slots = cumulative([3, 2]), cumulative([4, 4])
+    options = {"cu_seqlens_q": sums, "cu_seqlens_kv": sums, "cu_seqlens_q_padded": slots}
+    with pytest.raises(ValueError, match="go together"):
+        sf.attention(**inputs(1, (2, 2), 8, layout="thd"), **options)
 
 
 def test_autocast_joins_the_dtypes():

@@ -71,6 +71,20 @@ def test_a_padded_sequence_is_as_it_is_alone(real, mask_type):
     assert not got[padding[1, 0, 0], 1].any()
 
 
+def test_the_largest_logit_leaves_out_padding_on_the_left():
+    qkv = randn(3, 6, 1, 2, 16)
+    qkv[:, :2] *= 100
+    padding = (torch.arange(6, device=DEVICE) < 2).view(1, 1, 1, 6)
+    module = DotProductAttention(2, 16, attn_mask_type="padding", return_max_logit=True)
+    assert_close(module(*qkv, padding)[1], module(*qkv[:, 2:], padding[..., 2:])[1])
+
+
+def test_cross_attention_never_takes_the_queries_lengths_for_the_keys():
+    module = DotProductAttention(2, 16, attn_mask_type="padding", attention_type="cross")
+    with pytest.raises(ValueError, match="needs cu_seqlens_kv"):
+        module(*randn(3, 6, 1, 2, 16), cu_seqlens_q=cumulative([2]))
+
+
 def test_dropout_is_for_training_and_the_largest_logit_comes_second():
     qkv = randn(3, 9, 1, 2, 16)
     module = DotProductAttention(2, 16, None, 0.5, attn_mask_type="no_mask", return_max_logit=True)

@@ -35,11 +35,12 @@ def excluding(backend, request, facts):
         ({"small": True}, HOPPER, "triton"),
         ({"lse": True}, HOPPER, "triton"),
         ({"deterministic": True}, HOPPER, "triton"),
-        ({"deterministic": True, "training": False}, HOPPER, "cudnn"),
+        ({"deterministic": True, "training": False}, HOPPER, "triton"),
         ({"bits": 32}, HOPPER, "triton"),
         ({"window": True}, HOPPER._replace(triton=False), "flash"),
         ({"window": True, "sink": True}, AMPERE, "flash"),
         ({"surplus_keys": -1}, AMPERE, "triton"),
+        ({"d_qk": 224, "d_v": 224}, AMPERE._replace(arch=86), "triton"),
         ({}, Facts("cpu"), "reference"),
     ],
 )
@@ -118,9 +119,9 @@ def test_explain_attention():
 
 @pytest.mark.gpu
 def test_requests_are_read_from_the_arguments():
-    def rules(*sizes, grad=True, **options):
+    def rules(*sizes, **options):
         call = inputs(*sizes, d=(64, 64))
-        call["q"].requires_grad_(grad)
+        call["q"].requires_grad_()
         return {rule.name for rule in sf.explain_attention(**call, **options).excluded["cudnn"]}
 
     large = (4, (16, 16), 2048)
@@ -130,4 +131,3 @@ def test_requests_are_read_from_the_arguments():
     assert rules(1, (1, 1), 512) - usual == {"small"}
     assert rules(*large, 4096, causal=True) - usual == {"diagonal"}
     assert rules(*large, return_lse=True) - usual == {"lse"}
-    assert rules(*large, return_lse=True, grad=False) == usual

@@ -27,9 +27,10 @@ def sequences(draw, layout, batch):
         return batch, tokens, {f"cu_seqlens_{s}": cumulative(n) for s, n in lengths.items()}
     tokens, options = [], {}
     lengths = [draw(length) for _ in range(batch)]
+    has_gaps = draw(st.booleans())
     for side in ("q", "kv"):
         options[f"cu_seqlens_{side}"] = starts = cumulative(lengths)
-        if draw(st.booleans()):
+        if has_gaps:
             slots = [n + draw(st.sampled_from([0, 3, 70])) for n in lengths]
             options[f"cu_seqlens_{side}_padded"] = starts = cumulative(slots) + draw(
                 st.integers(0, 2)
@@ -121,3 +122,29 @@ def test_any_call_that_a_vendor_could_serve(backend, shard):
         check(call, backend)
 
     run()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "triton"])
+@pytest.mark.parametrize(
+    ("layout", "tokens", "d", "causal", "level"),
+    [
+        ("bshd", (1024, 1024), (64, 64), True, 5),
+        ("sbhd", (1024, 1024), (128, 128), True, 20),
+        ("sbhd", (512, 1024), (64, 64), "top_left", 0),
+        ("bshd", (1024, 512), (128, 128), "top_left", 5),
+        ("bshd", (512, 1024), (128, 128), True, 5),
+        ("bshd", (512, 512), (192, 128), True, 5),
+        ("bhsd", (512, 512), (256, 256), True, 5),
+        ("sbhd", (1024, 512), (80, 80), False, 5),
+    ],
+)
+def test_the_usual_calls(layout, tokens, d, causal, level, backend):
+    call = inputs(2, (8, 2), *tokens, d, layout) | {"causal": causal, "sink": randn(8) + level}
+    if not (explanation := sf.explain_attention(**call, backend=backend)).backend:
+        pytest.skip(explanation.reasons(backend))
+    check(call, backend)
+    with torch.no_grad():
+        del call["sink"]
+        outs = [sf.attention(**call, backend=name) for name in (backend, "reference")]
+    torch.testing.assert_close(*outs, atol=0.02, rtol=0.02)

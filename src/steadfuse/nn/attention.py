@@ -41,6 +41,7 @@ class DotProductAttention(torch.nn.Module):
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         *,
+        tp_size: int = 1,
         layer_number: int | None = None,
         attention_type: str = "self",
         softmax_scale: float | None = None,
@@ -50,6 +51,7 @@ class DotProductAttention(torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
+        one_of("tp_size", tp_size, (1,))
         self.num_attention_heads = heads = num_attention_heads
         self.num_gqa_groups = groups = heads if num_gqa_groups is None else num_gqa_groups
         if heads < 1 or groups < 1 or heads % groups:
@@ -103,10 +105,13 @@ class DotProductAttention(torch.nn.Module):
         core_attention_bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         fast_zero_fill: bool = True,
+        inference_params: None = None,
         pad_between_seqs: bool | None = None,
     ) -> Any:
         """The output with its heads merged, such as [tokens, batch, heads * d_v]; and with
         `return_max_logit`, each head's largest logit too."""
+        if inference_params is not None:
+            raise ValueError("inference_params must be None: there is no KV cache")
         qkv_format = qkv_format or self.qkv_format
         layout = layout_code("qkv_format", qkv_format)
         self._check_heads(layout, query_layer, key_layer, value_layer)
@@ -118,6 +123,12 @@ class DotProductAttention(torch.nn.Module):
 
         padding = None
         if layout == THD or mask_type.startswith("padding"):
+            if (
+                self.attention_type == "cross"
+                and cu_seqlens_q is not None
+                and cu_seqlens_kv is None
+            ):
+                raise ValueError("cross-attention with cu_seqlens_q needs cu_seqlens_kv too")
             options |= dict(cu_seqlens_q=cu_seqlens_q, cu_seqlens_kv=cu_seqlens_kv)
         if layout == THD:
             options["cu_seqlens_q_padded"] = cu_seqlens_q_padded
@@ -127,6 +138,8 @@ class DotProductAttention(torch.nn.Module):
             options["cu_seqlens_q"] = None if padding is None else _cumulative_lengths(padding)
             options["cu_seqlens_kv"] = _cumulative_lengths(key_padding)
             options["mask"] = key_padding[:, None, None]
+            if self.return_max_logit and padding is not None:
+                options["mask"] = options["mask"] | padding[:, None, :, None]
         if mask_type == "arbitrary":
             if not isinstance(attention_mask, Tensor):
                 raise not_a_tensor("attention_mask, for 'arbitrary',", attention_mask)

@@ -34,6 +34,7 @@ class MultiheadAttention(torch.nn.Module):
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         *,
+        tp_size: int = 1,
         num_gqa_groups: int | None = None,
         params_dtype: torch.dtype | None = None,
         return_bias: bool = False,
@@ -56,7 +57,7 @@ class MultiheadAttention(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.hidden_size = hidden_size
-        self.head_size = d = kv_channels or hidden_size // num_attention_heads
+        self.head_size = d = kv_channels or hidden_size // max(num_attention_heads, 1)
         self.qkv_format = one_of("qkv_format", qkv_format, ("sbhd", "bshd", "thd"))
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output and input_layernorm
@@ -72,6 +73,7 @@ class MultiheadAttention(torch.nn.Module):
             attn_mask_type,
             window_size,
             bottom_right_diagonal,
+            tp_size=tp_size,
             layer_number=layer_number,
             attention_type=attention_type,
             softmax_type=softmax_type,
@@ -121,6 +123,7 @@ class MultiheadAttention(torch.nn.Module):
         and the input after its norm. `options` go to `DotProductAttention`."""
         cross = self.core_attention.attention_type == "cross"
         self._check("hidden_states", hidden_states)
+        one_of("qkv_format", options.get("qkv_format"), (None, self.qkv_format))
         if not cross and encoder_output is not None:
             raise ValueError("encoder_output is given, but attention_type is 'self'")
         mixed, normed, _ = getattr(self, self._first)(hidden_states)

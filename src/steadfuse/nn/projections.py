@@ -73,9 +73,10 @@ def rotate(
     x: Tensor, angles: Tensor, layout: str, starts: Tensor | None, interleaved: bool
 ) -> Tensor:
     """Rotary embedding. `angles` is [positions, 1, 1, n], and turns x's first n features."""
-    if angles.dim() != 4 or angles.shape[1:3] != (1, 1) or angles.shape[3] > x.shape[-1]:
+    n = angles.shape[-1]
+    if angles.dim() != 4 or angles.shape[1:3] != (1, 1) or n > x.shape[-1] or n % 2 != 0:
         raise ValueError(
-            f"rotary_pos_emb must be [positions, 1, 1, at most {x.shape[-1]}], "
+            f"rotary_pos_emb must be [positions, 1, 1, an even number up to {x.shape[-1]}], "
             f"got shape {list(angles.shape)}"
         )
     if layout == "thd":
@@ -90,8 +91,7 @@ def rotate(
         if tokens > angles.shape[0]:
             raise ValueError(f"rotary_pos_emb has {angles.shape[0]} positions, for {tokens} tokens")
         angles = angles[:tokens] if layout == "sbhd" else angles[:tokens].transpose(0, 1)
-    angles, n = angles.float(), angles.shape[-1]
-    head = x[..., :n].float()
+    angles, head = angles.float(), x[..., :n].float()
     dim = -1 if interleaved else -2
     first, second = head.unflatten(-1, (n // 2, 2) if interleaved else (2, n // 2)).unbind(dim)
     turned = head * angles.cos() + torch.stack([-second, first], dim).flatten(-2) * angles.sin()

@@ -110,13 +110,15 @@ def request_of(p: Problem, return_lse: bool) -> Request:
     training = torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in (p.q, p.k, p.v, p.sink, p.bias)
     )
+    window = bool(p.left != UNBOUNDED or p.right > 0)
     surplus, degenerate, round_lengths, small = 0, False, True, False
     if p.q.is_cuda and not (packed or padded or extras or transformed):
         surplus = 0 if n.keys == n.queries else 1 if n.keys > n.queries else -1
         positive = p.scale is None or p.scale > 0
         degenerate = bool(n.batch == 0 or n.queries < 2 or n.keys < 2 or not positive)
-        round_lengths = bool(n.queries % ROUND_LENGTH == 0 and n.keys % ROUND_LENGTH == 0)
-        small = round_lengths and bool(n.batch * n.heads * n.queries * n.keys * n.d_qk < _SMALL)
+        if not window:
+            round_lengths = bool(n.queries % ROUND_LENGTH + n.keys % ROUND_LENGTH == 0)
+            small = round_lengths and bool(n.batch * n.heads * n.queries * n.keys * n.d_qk < _SMALL)
     return Request(
         16 if p.q.dtype.itemsize == 2 else 32,
         n.d_qk,
@@ -127,7 +129,7 @@ def request_of(p: Problem, return_lse: bool) -> Request:
         packed,
         padded,
         bool(p.right == 0),
-        bool(p.left != UNBOUNDED or p.right > 0),
+        window,
         p.top_left,
         surplus,
         extras,

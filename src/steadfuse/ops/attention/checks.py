@@ -57,6 +57,11 @@ def _check_sequences(p: Problem, n: Sizes) -> None:
     if p.layout == THD and (p.cu_seqlens_q is None or p.cu_seqlens_kv is None):
         missing = "cu_seqlens_q" if p.cu_seqlens_q is None else "cu_seqlens_kv"
         raise ValueError(f"the layout 'thd' needs {missing}")
+    if p.layout == THD and (p.cu_seqlens_q_padded is None) != (p.cu_seqlens_kv_padded is None):
+        raise ValueError(
+            "cu_seqlens_q_padded and cu_seqlens_kv_padded go together: for a side without gaps, "
+            "pass its cu_seqlens again"
+        )
     for name, vector in vectors.items():
         if vector is None:
             continue

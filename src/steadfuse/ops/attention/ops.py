@@ -88,16 +88,15 @@ def attention(
 
     if chosen in vendors.VENDORS:
         _check(p)
-        out, lse = vendors.attend(chosen, p, request.training, return_lse)
-    else:
-        if p.dropout:
-            seed = torch.randint(1 << 31, (2,), dtype=torch.int32, device=p.q.device)
-            p = p._replace(seed=seed)
-        if backend == "reference":
-            _check(p)
-            out, lse, details = reference.forward(*p)
-        else:  # Away from a GPU, the op itself runs the reference.
-            out, lse, details = planned.forward(*p)
+        return vendors.attend(chosen, p, request.training)
+
+    if p.dropout:
+        p = p._replace(seed=torch.randint(1 << 31, (2,), dtype=torch.int32, device=p.q.device))
+    if backend == "reference":
+        _check(p)
+        out, lse, details = reference.forward(*p)
+    else:  # Away from a GPU, the op itself runs the reference.
+        out, lse, details = planned.forward(*p)
 
     if not (return_lse or return_max_logit):
         return out

@@ -78,9 +78,9 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor | None:
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sizes: list[int], dim: int) -> Any:
+    def forward(ctx: Any, x: Tensor, sizes: Any, dim: int) -> Any:
         ctx.dim = dim
-        return x.split_with_sizes(sizes, dim)
+        return x.split(sizes, dim)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
@@ -90,12 +90,12 @@ class _Split(torch.autograd.Function):
         return torch.cat(gradients, ctx.dim) if joined is None else joined, None, None
 
 
-def split_packed(x: Tensor, sizes: Sequence[int], dim: int = -1) -> tuple[Tensor, ...]:
+def split_packed(x: Tensor, sizes: int | Sequence[int], dim: int = -1) -> tuple[Tensor, ...]:
     """`x.split(sizes, dim)`, for a projection that makes q, k and v together.
 
     `attention`'s kernels write the gradients of such views packed. Here the backward pass takes
     them as they lie, where that of `split` or `unbind` copies them.
     """
     if is_recorded():
-        return x.split_with_sizes(list(sizes), dim)
-    return _Split.apply(x, list(sizes), dim)  # type: ignore[no-any-return]
+        return x.split(sizes, dim)  # type: ignore[no-any-return]
+    return _Split.apply(x, sizes, dim)  # type: ignore[no-any-return]

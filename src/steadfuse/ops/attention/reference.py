@@ -128,7 +128,7 @@ def forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     total = weights.sum(-1)
     total = total.where(total != 0, 1)
     out = _product(weights[..., :-1] / total[..., None] * t.keep, t.v)
-    lse = top + total.log()
+    lse = (top + total.log()).where(top != -torch.inf, -torch.inf)
     details = torch.stack([_finite(top) - _finite(lse) + total.log(), peak]).detach()
     out = view_from_bhsd(out.where(t.real, 0), p.out_layout).to(p.q.dtype).contiguous()
     return out, lse, details[: 2 if p.max_logit or not p.is_plain() else 0]
@@ -138,11 +138,12 @@ def backward(*args: Any) -> tuple[Tensor, ...]:
     dout, dlse, _, lse, details, bias_grad = args[:6]
     p = Problem(*args[6:])
     t, n = _terms(p), sizes_of(p)
+    dlse = 0 if dlse is None else dlse.where(lse != -torch.inf, 0)[..., None]
     lse, rest = _finite(lse), 0 if p.is_plain() else details[0][..., None]
     dout = view_as_bhsd(dout, p.out_layout).float().where(t.real, 0)
     probs = (t.logits - lse[..., None] - rest).exp()
     dprobs = _product(dout, t.v.mT) * t.keep
-    delta = (probs * dprobs).sum(-1, keepdim=True) - (0 if dlse is None else dlse[..., None])
+    delta = (probs * dprobs).sum(-1, keepdim=True) - dlse
     dlogits = probs * (dprobs - delta)
 
     dq = _product(dlogits, t.k) * p.score_scale()

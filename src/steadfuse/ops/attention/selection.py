@@ -69,8 +69,8 @@ RULES = (
          lambda r, f: f.vendor != "nvidia" or f.arch < 80),
     Rule("cudnn", "installed", "needs a PyTorch with cuDNN 9.1 or later",
          lambda r, f: f.cudnn < (9, 1)),
-    Rule("flash", "installed", "needs a PyTorch that was built with it",
-         lambda r, f: not f.flash),
+    Rule("flash", "installed", "needs a PyTorch that was built with it, and at most sm121",
+         lambda r, f: not f.flash or f.arch > 121),
     Rule("triton", "installed", "needs Triton, and a GPU or TRITON_INTERPRET=1",
          lambda r, f: not f.triton),
 
@@ -84,10 +84,10 @@ RULES = (
          lambda r, f: r.bits != 8 and (r.packed or r.padded)),
     Rule("cudnn flash", "degenerate", "needs a batch, two tokens and a positive scale",
          lambda r, f: r.degenerate),
-    Rule("cudnn flash", "lse", "has no gradient for the log-sum-exp",
-         lambda r, f: r.lse and r.training),
+    # These two hold without a gradient too, since that is how checkpointing first runs a call.
+    Rule("cudnn flash", "lse", "has no gradient for the log-sum-exp", lambda r, f: r.lse),
     Rule("cudnn flash", "deterministic", "adds up dq in no fixed order",
-         lambda r, f: r.deterministic and r.training),
+         lambda r, f: r.deterministic),
     Rule("cudnn flash", "transformed", "does not run under torch.export or torch.func",
          lambda r, f: r.transformed),
     Rule("cudnn flash", "sink", "needs Triton for the sink",
@@ -119,6 +119,8 @@ RULES = (
          lambda r, f: r.bits == 16 and _bad_ragged_sink(r, f)),
 
     Rule("flash", "heads", "takes equal head sizes", lambda r, f: r.d_qk != r.d_v),
+    Rule("flash", "shared memory", "takes heads past 192 only on sm80, sm90 and sm100",
+         lambda r, f: r.d_qk > 192 and f.arch not in (80, 90, 100)),
     Rule("flash", "diagonal", "has only the bottom-right diagonal, and needs a key for each query",
          lambda r, f: (r.causal or r.window)
          and (r.surplus_keys < 0 or (r.surplus_keys and r.top_left))),

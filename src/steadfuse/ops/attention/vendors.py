@@ -36,7 +36,8 @@ class _Cudnn:
     ) -> Any:
         _, right, scale = settings
         # PyTorch keys cuDNN's plans on the strides of q, k and v alone, so others must not vary.
-        if dout.stride() != out.stride() or misaligned(dout):
+        # A compiler drops this copy where it can, but adds one if it is asked for strides.
+        if torch.compiler.is_compiling() or dout.stride() != out.stride() or misaligned(dout):
             dout = torch.empty_like(out).copy_(dout)
         lengths = qkv[0].shape[2], qkv[1].shape[2]
         unpacked = (None, None, None, *lengths, 0.0, right != UNBOUNDED)
@@ -112,12 +113,11 @@ class _Attention(torch.autograd.Function):
         return *[view_from_bhsd(x, ctx.layout) for x in gradients], dsink, *[None] * 5
 
 
-def attend(name: str, p: Problem, training: bool, with_lse: bool) -> tuple[Tensor, Any]:
-    """The output, and outside training the log-sum-exp if that is asked for."""
+def attend(name: str, p: Problem, training: bool) -> Tensor:
     settings = (p.left, p.right, p.scale)
     if training:
-        out, lse = _Attention.apply(p.q, p.k, p.v, p.sink, name, p.layout, *settings), None
+        out = _Attention.apply(p.q, p.k, p.v, p.sink, name, p.layout, *settings)
     else:
         qkv = [_usable(view_as_bhsd(x, p.layout)) for x in (p.q, p.k, p.v)]
-        out, lse, _ = _run(name, qkv, p.sink, settings, with_lse)
-    return view_from_bhsd(out, p.out_layout).contiguous(), lse
+        out, _, _ = _run(name, qkv, p.sink, settings, False)
+    return view_from_bhsd(out, p.out_layout).contiguous()

@@ -60,8 +60,8 @@ _copy = OPS.planned(
 
 
 def _check(tensors: Any, alignment: Any) -> None:
-    if isinstance(tensors, Tensor):
-        raise TypeError("tensors must be a list of tensors, got one tensor")
+    if not isinstance(tensors, (list, tuple)):
+        raise TypeError(f"tensors must be a list or a tuple, got {type(tensors).__name__}")
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError(f"alignment must be a positive integer, got {alignment!r}")
     for i, x in enumerate(tensors):

@@ -58,7 +58,8 @@ def attention_dq_kernel(
     shift = scores.finite(lse) * (scores.LOG2E if PLAIN else 1.0)
     delta = operands.row_dots(dout_tile, out_tile)
     if dlse_ptr is not None:
-        delta -= tl.load(dlse_ptr + at, mask=ours, other=0.0)
+        # A loss can hardly avoid a NaN gradient for the -inf of an empty row.
+        delta -= tl.load(dlse_ptr + at, mask=ours & (lse != scores.HIDDEN), other=0.0)
     saved.store(
         rows_saved, batch * sizes[0] + head, slot, rows, queries, (delta, shift, rest), PLAIN
     )
