@@ -24,7 +24,9 @@ def mesh(tmp_path):
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
 def test_gradients_are_those_of_the_bare_model(mesh, sharded):
-    bare = GPT(Size(layers=1, width=16, heads=2, context=12, window=4, batch=2), Form.FUSED).to(DEVICE)
+    bare = GPT(Size(layers=1, width=16, heads=2, context=12, window=4, batch=2), Form.FUSED).to(
+        DEVICE
+    )
     model = copy.deepcopy(bare)
     wrapped = (
         fully_shard(model, mesh=mesh)

@@ -20,7 +20,7 @@ def as_bhsd(x: TensorMeta, layout: int) -> TensorMeta:
 
 def _strides(x: TensorMeta) -> list[int]:
     """Of batch, heads and tokens. Where there is but one, any stride will do."""
-    return [s if n > 1 else _VECTOR for n, s in zip(x.shape[:3], x.strides, strict=False)]
+    return [s if n > 1 else 16 for n, s in zip(x.shape[:3], x.strides, strict=False)]
 
 
 def in_vectors(x: TensorMeta) -> bool:

@@ -108,7 +108,8 @@ def check_problem(p: Problem) -> Sizes:
 
 
 def forward(*args: Any) -> list[Output]:
-    """The output; the log-sum-exp; and if needed, each row's rest and its largest logit."""
+    """The output; the log-sum-exp; and if needed, two details of each row: the factor by which
+    its weights make up for the rounding of that, and its largest logit."""
     p = Problem(*args)
     n = check_problem(p)
     rows = (n.batch, n.heads, n.queries)

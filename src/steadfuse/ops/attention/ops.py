@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from steadfuse.ops.attention import arguments, checks, planned, reference, selection, vendors
-from steadfuse.ops.attention.problem import THD, Problem, sizes_of
+from steadfuse.ops.attention.problem import THD, Problem, to_bhsd
 from steadfuse.runtime.autograd import constant
 
 Layout = Literal["bshd", "sbhd", "bhsd", "thd"]
@@ -91,7 +91,7 @@ def attention(
         return vendors.attend(chosen, p, request.training)
 
     if p.dropout:
-        p = p._replace(seed=torch.randint(1 << 31, (2,), dtype=torch.int32, device=p.q.device))
+        p = p.seeded(torch.randint(1 << 31, (2,), dtype=torch.int32, device=p.q.device))
     if backend == "reference":
         _check(p)
         out, lse, details = reference.forward(*p)
@@ -159,19 +159,14 @@ def _problem(qkv: Any, layouts: Any, band: Any, sequences: Any, terms: Any) -> P
     q, k, v = arguments.operands(qkv[0], qkv[1], qkv[2], layout)
     scale, sink, mask, bias, slopes, dropout, max_logit = terms
     scale = None if scale is None else arguments.number("scale", scale)
+    _, heads, queries, _ = to_bhsd(q.shape, layout, 1)
+    if sink is not None and not isinstance(sink, Tensor):
+        sink = q.new_full((heads,), arguments.number("sink", sink), dtype=torch.float32)
+    sums, kv_sums, starts, kv_starts = sequences
+    if kv_sums is None and sums is not None and to_bhsd(k.shape, layout, 1)[2] == queries:
+        sequences = sums, sums, starts, starts if kv_starts is None else kv_starts
     last = (mask, bias, slopes, None, arguments.number("dropout", dropout), bool(max_logit))
-    fields: Any = (q, k, v, layout, out_layout, *band, scale, None, *sequences, *last)
+    fields: Any = (q, k, v, layout, out_layout, *band, scale, sink, *sequences, *last)
     p = Problem(*fields)
-    if sink is not None:
-        if not isinstance(sink, Tensor):
-            logit, heads = arguments.number("sink", sink), sizes_of(p).heads
-            sink = p.q.new_full((heads,), logit, dtype=torch.float32)
-        p = p._replace(sink=sink)
-    if p.cu_seqlens_kv is None and p.cu_seqlens_q is not None:
-        n = sizes_of(p)
-        if n.queries == n.keys:
-            padded = p.cu_seqlens_kv_padded
-            padded = p.cu_seqlens_q_padded if padded is None else padded
-            p = p._replace(cu_seqlens_kv=p.cu_seqlens_q, cu_seqlens_kv_padded=padded)
     arguments.check_options(p)
     return p

@@ -159,7 +159,7 @@ def backward_into(plan: Plan, *args: Any) -> None:
         sink_terms=sink_terms,
         dlse_ptr=dlse and addressing.contiguous(plan, dlse),
         out=out,
-        rest_ptr=None if p.is_plain() else addressing.contiguous(plan, details),
+        gain_ptr=None if p.is_plain() else addressing.contiguous(plan, details),
         lse_ptr=addressing.contiguous(plan, lse),
         sink=addressing.vector(p.sink),
         **shared,

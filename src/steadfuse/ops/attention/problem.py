@@ -54,6 +54,11 @@ class Problem(NamedTuple):
     dropout: float = 0.0
     max_logit: bool = False
 
+    def seeded(self, seed: Tensor) -> "Problem":
+        # Not by _replace, which torch.compile cannot trace in PyTorch 2.8.
+        fields: Any = (*self[:-3], seed, self.dropout, self.max_logit)
+        return Problem(*fields)
+
     def score_scale(self) -> float:
         return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
 

@@ -129,7 +129,7 @@ def forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     total = total.where(total != 0, 1)
     out = _product(weights[..., :-1] / total[..., None] * t.keep, t.v)
     lse = (top + total.log()).where(top != -torch.inf, -torch.inf)
-    details = torch.stack([_finite(top) - _finite(lse) + total.log(), peak]).detach()
+    details = torch.stack([(_finite(lse) - _finite(top)).exp() / total, peak]).detach()
     out = view_from_bhsd(out.where(t.real, 0), p.out_layout).to(p.q.dtype).contiguous()
     return out, lse, details[: 2 if p.max_logit or not p.is_plain() else 0]
 
@@ -139,9 +139,9 @@ def backward(*args: Any) -> tuple[Tensor, ...]:
     p = Problem(*args[6:])
     t, n = _terms(p), sizes_of(p)
     dlse = 0 if dlse is None else dlse.where(lse != -torch.inf, 0)[..., None]
-    lse, rest = _finite(lse), 0 if p.is_plain() else details[0][..., None]
+    lse, gain = _finite(lse), 1 if p.is_plain() else details[0][..., None]
     dout = view_as_bhsd(dout, p.out_layout).float().where(t.real, 0)
-    probs = (t.logits - lse[..., None] - rest).exp()
+    probs = (t.logits - lse[..., None]).exp() * gain
     dprobs = _product(dout, t.v.mT) * t.keep
     delta = (probs * dprobs).sum(-1, keepdim=True) - dlse
     dlogits = probs * (dprobs - delta)
@@ -151,7 +151,7 @@ def backward(*args: Any) -> tuple[Tensor, ...]:
     dk, dv = (x.unflatten(1, (n.kv_heads, n.heads // n.kv_heads)).sum(2) for x in (dk, dv))
     dsink = dbias = lse.new_empty(0)
     if p.sink is not None:
-        dsink = -((p.sink[:, None, None] - lse[..., None] - rest).exp() * delta).sum((0, 2, 3))
+        dsink = -((p.sink[:, None, None] - lse[..., None]).exp() * gain * delta).sum((0, 2, 3))
     if bias_grad:
         parts, *shape = checks.backward(*args)[-1].shape
         dbias = lse.new_zeros(parts, *shape)

@@ -83,7 +83,7 @@ def _copied(tensors: Sequence[Any], chosen: list[int], alignment: int) -> list[A
     for start in range(0, len(chosen), _SLOTS):
         batch = chosen[start : start + _SLOTS]
         copies = _copy(alignment, *[plain(tensors[i]) for i in batch])
-        for i, copy in zip(batch, copies, strict=False):
+        for i, copy in zip(batch, copies[: len(batch)], strict=True):
             x = tensors[i]
             copy = copy if copy.dtype == x.dtype else copy.view(x.dtype)
             results[i] = copy.unflatten(0, x.shape[:-3]) if x.dim() > 4 else copy

@@ -21,7 +21,7 @@ def attention_dq_kernel(
     dlse_ptr: tl.tensor,
     out: tl.tuple,
     lse_ptr: tl.tensor,
-    rest_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -54,17 +54,19 @@ def attention_dq_kernel(
 
     at, ours = operands.row_index(place, q_start, sizes) + tl.arange(0, ROWS), rows < room
     lse = tl.load(lse_ptr + at, mask=ours, other=0.0)
-    rest = tl.zeros_like(lse) if PLAIN else tl.load(rest_ptr + at, mask=ours, other=0.0)
+    gain = (
+        tl.full((ROWS,), 1.0, tl.float32) if PLAIN else tl.load(gain_ptr + at, mask=ours, other=0.0)
+    )
     shift = scores.finite(lse) * (scores.LOG2E if PLAIN else 1.0)
     delta = operands.row_dots(dout_tile, out_tile)
     if dlse_ptr is not None:
         # A loss can hardly avoid a NaN gradient for the -inf of an empty row.
         delta -= tl.load(dlse_ptr + at, mask=ours & (lse != scores.HIDDEN), other=0.0)
     saved.store(
-        rows_saved, batch * sizes[0] + head, slot, rows, queries, (delta, shift, rest), PLAIN
+        rows_saved, batch * sizes[0] + head, slot, rows, queries, (delta, shift, gain), PLAIN
     )
     if sink is not None:
-        scores.store_sink_terms(sink_terms, at, ours, sink, head, (delta, lse, rest))
+        scores.store_sink_terms(sink_terms, at, ours, sink, head, (delta, lse, gain))
 
     total = operands.zeros(ROWS, D_QK)
     start, stop = reach(first, span, band, ROWS, False)
@@ -76,7 +78,7 @@ def attention_dq_kernel(
         s = scores.adjusted(s, batch, head, i, j, span, sizes, band, terms, PLAIN, ALIGN)
         if on_edge(first, col, span, band, ROWS, STEP, False):
             s = tl.where(within(j, bounds(i, span, band, False)), s, scores.HIDDEN)
-        p = scores.probabilities(s, shift[:, None], rest[:, None], terms[0], PLAIN)
+        p = scores.probabilities(s, shift[:, None], gain[:, None], terms[0], PLAIN)
         if dropout is not None:
             dp *= tl.where(scores.kept(dropout, batch, head, i, j, span, sizes), dropout[2], 0.0)
         total = operands.add_product(total, p * (dp - delta[:, None]), k_tile)
@@ -134,10 +136,10 @@ def attention_dkv_kernel(
         rows = row + tl.arange(0, STEP)
         i, j = rows[None, :], first + tl.arange(0, ROWS)[:, None]
         if TMA:
-            delta, shift, rest = saved.fetch(planes, head, row, PLAIN)
+            delta, shift, gain = saved.fetch(planes, head, row, PLAIN)
         else:
             matrix = batch * sizes[0] + head
-            delta, shift, rest = saved.load(rows_saved, matrix, slot, rows, queries, PLAIN)
+            delta, shift, gain = saved.load(rows_saved, matrix, slot, rows, queries, PLAIN)
         q_tile = operands.fetch(q_stream, head, row, STEP, D_QK, TMA)
         dout_tile = operands.fetch(dout_stream, head, row, STEP, D_V, TMA)
 
@@ -146,7 +148,7 @@ def attention_dkv_kernel(
         s = scores.adjusted(s, batch, head, i, j, span, sizes, band, terms, PLAIN, ALIGN)
         if on_edge(first, row, span, band, ROWS, STEP, True):
             s = tl.where(within(i, bounds(j, span, band, True)), s, scores.HIDDEN)
-        p = scores.probabilities(s, shift[None, :], rest[None, :], terms[0], PLAIN)
+        p = scores.probabilities(s, shift[None, :], gain[None, :], terms[0], PLAIN)
         if dropout is None:
             v_total = operands.add_product(v_total, p, dout_tile)
         else:

@@ -69,7 +69,7 @@ def attention_dbias_kernel(
                 for head_index in range(matrix % grid[1], whole[1], grid[1]):
                     head = tl.cast(head_index, tl.int32)
                     q_place, kv_place = (batch, head, row), (batch, head // group[0], col)
-                    delta, shift, remainder = saved.load(
+                    delta, shift, gain = saved.load(
                         rows_saved,
                         batch * sizes[0] + head,
                         slot,
@@ -88,7 +88,7 @@ def attention_dbias_kernel(
                     s = scores.adjusted(
                         s, batch, head, i, j, span, sizes, band, terms, PLAIN, ALIGN
                     )
-                    p = scores.probabilities(s, shift[:, None], remainder[:, None], terms[0], PLAIN)
+                    p = scores.probabilities(s, shift[:, None], gain[:, None], terms[0], PLAIN)
                     if dropout is not None:
                         keep = scores.kept(dropout, batch, head, i, j, span, sizes)
                         dp *= tl.where(keep, dropout[2], 0.0)

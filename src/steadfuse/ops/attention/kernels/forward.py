@@ -55,7 +55,7 @@ def attention_fwd_kernel(
 
         top = tl.maximum(peak, tl.max(s, 1) * (terms[0] * scores.LOG2E if PLAIN else 1.0))
         shift = scores.finite(top)
-        p = scores.probabilities(s, shift[:, None], 0.0, terms[0], PLAIN)
+        p = scores.probabilities(s, shift[:, None], 1.0, terms[0], PLAIN)
         decay = tl.exp2((peak - shift) * (1.0 if PLAIN else scores.LOG2E))
         peak, total = top, total * decay + tl.sum(p, 1)
         if dropout is not None:
@@ -73,6 +73,6 @@ def attention_fwd_kernel(
     lse = coarse + fine
     tl.store(lse_ptr + at, lse, mask=rows < room)
     if details is not None:
-        rest = scores.finite(coarse) - scores.finite(lse) + fine
-        tl.store(details[0] + at, rest, mask=rows < room)
+        gain = tl.exp(scores.finite(lse) - scores.finite(coarse) - fine)
+        tl.store(details[0] + at, gain, mask=rows < room)
         tl.store(details[0] + details[1] + at, peak, mask=rows < room)

@@ -1,6 +1,6 @@
 """What the first backward kernel leaves for the others: three numbers for each query.
 
-They are its delta, and its shift and rest as `scores.probabilities` takes them. `saved` is
+They are its delta, and its shift and gain as `scores.probabilities` takes them. `saved` is
 (pointer, a plane's length in sixteens), for [batch, heads, 3 planes, length]. Each sequence starts
 at a multiple of 16 and is filled to one, so that they are read as vectors.
 """

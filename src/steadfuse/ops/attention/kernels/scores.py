@@ -96,19 +96,19 @@ def normaliser(peak: tl.tensor, total: tl.tensor, sink: tl.tuple, head: tl.tenso
 def store_sink_terms(
     terms: tl.tuple, at: tl.tensor, ours: tl.tensor, sink: tl.tuple, head: tl.tensor, row: tl.tuple
 ) -> None:
-    """The two factors of each row's share in the sink's gradient. `row` is (delta, lse, rest)."""
-    delta, lse, rest = row
+    """The two factors of each row's share in the sink's gradient. `row` is (delta, lse, gain)."""
+    delta, lse, gain = row
     logit = tl.load(sink[0] + head * sink[1]).to(tl.float32)
     tl.store(terms[0] + at, delta, mask=ours)
-    tl.store(terms[1] + at, tl.exp(logit - finite(lse) - rest), mask=ours)
+    tl.store(terms[1] + at, tl.exp(logit - finite(lse)) * gain, mask=ours)
 
 
 @triton.jit
 def probabilities(
-    s: tl.tensor, shift: tl.tensor, rest: tl.tensor, scale: tl.tensor, PLAIN: tl.constexpr
+    s: tl.tensor, shift: tl.tensor, gain: tl.tensor, scale: tl.tensor, PLAIN: tl.constexpr
 ) -> tl.tensor:
-    """`shift` is the log-sum-exp, in base 2 if PLAIN, and `rest` what its rounding lost."""
-    return tl.exp2(s * (scale * LOG2E) - shift if PLAIN else (s - shift - rest) * LOG2E)
+    """`shift` is the log-sum-exp, in base 2 if PLAIN, and `gain` makes up for its rounding."""
+    return tl.exp2(s * (scale * LOG2E) - shift) if PLAIN else tl.exp2((s - shift) * LOG2E) * gain
 
 
 @triton.jit

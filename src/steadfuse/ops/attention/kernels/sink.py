@@ -52,4 +52,4 @@ def sink_rows_kernel(
         operands.load(dout, place, span[0], room, ROWS, D_V),
         operands.load(out, place, span[0], room, ROWS, D_V),
     )
-    scores.store_sink_terms(sink_terms, at, ours, sink, place[1], (delta, lse, 0.0))
+    scores.store_sink_terms(sink_terms, at, ours, sink, place[1], (delta, lse, 1.0))
