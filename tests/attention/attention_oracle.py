@@ -120,7 +120,7 @@ def _terms(name, call, exact):
     rows = to_bhsd(exact["out"], call.get("out_layout", call["layout"])).norm(dim=-1)
     size = exact[name].abs().max()
     if call["q"].dtype == torch.float32 and "sink" in call:
-        # Under a large sink, the rounding of one weight's exponent is many of the weight's own.
+        # Under a large sink a few weights outweigh all others, and one's exponent is rounded too.
         size = size * max(1, call["sink"].max().item() / 8)
     if name in ("dq", "dk"):
         scale = abs(call.get("scale", call["q"].shape[-1] ** -0.5))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attention_oracle import check, cumulative, inputs
+from attention_oracle import check, cumulative, inputs, written_out
 from support import DEVICE, assert_identical, randn
 from torch.utils.checkpoint import checkpoint
 
@@ -68,6 +68,20 @@ def test_a_row_that_a_bias_hides_whole(hidden):
     shifted = gradients(call | {"bias": bias})
     mask = {"mask": bias != 0} if hidden == -torch.inf else {}
     torch.testing.assert_close(shifted, gradients(call | mask), atol=0.02, rtol=0.02)
+
+
+def test_fp32_weights_under_a_large_sink_are_as_exact_as_pytorchs():
+    """exp2(x * log2(e)) would be 1.4 times as far off."""
+    call = inputs(1, (2, 2), 200, dtype=torch.float32) | {"scale": 0.05, "window": (5, 0)}
+    call["sink"] = randn(2) + 20
+
+    def dv(function, dtype):
+        tensors = {name: call[name].to(dtype).requires_grad_() for name in "qkv"}
+        return torch.autograd.grad(function(call | tensors), tensors["v"], call["q"].to(dtype))[0]
+
+    exact, plain = (dv(lambda c: written_out(c)[0], t) for t in (torch.float64, torch.float32))
+    ours = dv(lambda c: sf.attention(**c), torch.float32)
+    assert (ours - exact).norm() < 1.2 * (plain - exact).norm()
 
 
 def test_scores_far_below_zero_in_a_part_filled_tile():

@@ -78,7 +78,9 @@ def attention_dq_kernel(
         s = scores.adjusted(s, batch, head, i, j, span, sizes, band, terms, PLAIN, ALIGN)
         if on_edge(first, col, span, band, ROWS, STEP, False):
             s = tl.where(within(j, bounds(i, span, band, False)), s, scores.HIDDEN)
-        p = scores.probabilities(s, shift[:, None], gain[:, None], terms[0], PLAIN)
+        p = scores.probabilities(
+            s, shift[:, None], gain[:, None], terms[0], PLAIN, q[0].dtype.element_ty
+        )
         if dropout is not None:
             dp *= tl.where(scores.kept(dropout, batch, head, i, j, span, sizes), dropout[2], 0.0)
         total = operands.add_product(total, p * (dp - delta[:, None]), k_tile)
@@ -148,7 +150,9 @@ def attention_dkv_kernel(
         s = scores.adjusted(s, batch, head, i, j, span, sizes, band, terms, PLAIN, ALIGN)
         if on_edge(first, row, span, band, ROWS, STEP, True):
             s = tl.where(within(i, bounds(j, span, band, True)), s, scores.HIDDEN)
-        p = scores.probabilities(s, shift[None, :], gain[None, :], terms[0], PLAIN)
+        p = scores.probabilities(
+            s, shift[None, :], gain[None, :], terms[0], PLAIN, q[0].dtype.element_ty
+        )
         if dropout is None:
             v_total = operands.add_product(v_total, p, dout_tile)
         else:

@@ -88,7 +88,9 @@ def attention_dbias_kernel(
                     s = scores.adjusted(
                         s, batch, head, i, j, span, sizes, band, terms, PLAIN, ALIGN
                     )
-                    p = scores.probabilities(s, shift[:, None], gain[:, None], terms[0], PLAIN)
+                    p = scores.probabilities(
+                        s, shift[:, None], gain[:, None], terms[0], PLAIN, q[0].dtype.element_ty
+                    )
                     if dropout is not None:
                         keep = scores.kept(dropout, batch, head, i, j, span, sizes)
                         dp *= tl.where(keep, dropout[2], 0.0)

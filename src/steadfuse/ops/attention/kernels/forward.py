@@ -55,7 +55,7 @@ def attention_fwd_kernel(
 
         top = tl.maximum(peak, tl.max(s, 1) * (terms[0] * scores.LOG2E if PLAIN else 1.0))
         shift = scores.finite(top)
-        p = scores.probabilities(s, shift[:, None], 1.0, terms[0], PLAIN)
+        p = scores.probabilities(s, shift[:, None], 1.0, terms[0], PLAIN, q[0].dtype.element_ty)
         decay = tl.exp2((peak - shift) * (1.0 if PLAIN else scores.LOG2E))
         peak, total = top, total * decay + tl.sum(p, 1)
         if dropout is not None:

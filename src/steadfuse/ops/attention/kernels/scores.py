@@ -13,6 +13,8 @@ from steadfuse.ops.attention import hashing
 
 LOG2E = tl.constexpr(math.log2(math.e))
 HIDDEN = tl.constexpr(-math.inf)
+_LN2_HIGH = tl.constexpr(355 / 512)  # So short that its products with those powers are exact
+_LN2_LOW = tl.constexpr(math.log(2) - 355 / 512)
 _FIRST = tl.constexpr(hashing.FIRST)
 _SECOND = tl.constexpr(hashing.SECOND)
 _STEP = tl.constexpr(hashing.STEP)
@@ -104,11 +106,30 @@ def store_sink_terms(
 
 
 @triton.jit
+def _precise_exp(x: tl.tensor) -> tl.tensor:
+    """Takes whole powers of two out first, since x * LOG2E alone loses as many bits as x has."""
+    x = tl.where(x < -120.0, -120.0, x)  # Still gives zero.
+    whole = tl.floor(x * LOG2E + 0.5)
+    return tl.exp2((x - whole * _LN2_HIGH - whole * _LN2_LOW) * LOG2E) * tl.exp2(whole)
+
+
+@triton.jit
 def probabilities(
-    s: tl.tensor, shift: tl.tensor, gain: tl.tensor, scale: tl.tensor, PLAIN: tl.constexpr
+    s: tl.tensor,
+    shift: tl.tensor,
+    gain: tl.tensor,
+    scale: tl.tensor,
+    PLAIN: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """`shift` is the log-sum-exp, in base 2 if PLAIN, and `gain` makes up for its rounding."""
-    return tl.exp2(s * (scale * LOG2E) - shift) if PLAIN else tl.exp2((s - shift) * LOG2E) * gain
+    if PLAIN:
+        p = tl.exp2(s * (scale * LOG2E) - shift)
+    elif DTYPE.primitive_bitwidth == 32:
+        p = _precise_exp(s - shift) * gain
+    else:
+        p = tl.exp2((s - shift) * LOG2E) * gain
+    return p
 
 
 @triton.jit
