@@ -120,8 +120,9 @@ def _terms(name, call, exact):
     rows = to_bhsd(exact["out"], call.get("out_layout", call["layout"])).norm(dim=-1)
     size = exact[name].abs().max()
     if call["q"].dtype == torch.float32 and "sink" in call:
-        # Under a large sink a few weights outweigh all others, and one's exponent is rounded too.
-        size = size * max(1, call["sink"].max().item() / 8)
+        # Under a large sink one weight can outweigh all others. Its exponent's rounding, which is
+        # up to half the exponent in units of eps, then scales a whole row.
+        size = size.maximum(exact[name].norm(dim=-1).max() * call["sink"].max() / 8)
     if name in ("dq", "dk"):
         scale = abs(call.get("scale", call["q"].shape[-1] ** -0.5))
         ratio = (call["q"].shape[-1] / call["v"].shape[-1]) ** 0.5
