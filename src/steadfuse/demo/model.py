@@ -31,7 +31,7 @@ class Size(NamedTuple):
 class Attention(nn.Module):
     """Causal, with a learned sink for each head, and a window in every other layer."""
 
-    hidden: Tensor
+    mask: Tensor
 
     def __init__(self, size: Size, form: Form, layer: int) -> None:
         super().__init__()
@@ -43,7 +43,8 @@ class Attention(nn.Module):
         self.window = (-1 if layer % 2 else size.window - 1, 0)
         behind = torch.arange(size.context)[:, None] - torch.arange(size.context)
         hidden = (behind < 0) | (behind >= (size.context if layer % 2 else size.window))
-        self.register_buffer("hidden", hidden, persistent=False)
+        hidden = nn.functional.pad(hidden, (0, _EXTRA_KEYS), value=True)
+        self.register_buffer("mask", torch.where(hidden, -torch.inf, 0), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = split_packed(
@@ -66,8 +67,7 @@ class Attention(nn.Module):
         return scores.softmax(-1, dtype=scores.dtype) @ v
 
     def _bias(self, dtype: torch.dtype) -> Tensor:
-        hidden = nn.functional.pad(self.hidden, (0, _EXTRA_KEYS), value=True)
-        bias = torch.where(hidden, -torch.inf, 0).to(dtype).repeat(self.heads, 1, 1)
+        bias = self.mask.to(dtype).repeat(self.heads, 1, 1)
         bias[..., -1] = self.sink[:, None]
         return bias
 

@@ -135,8 +135,10 @@ class DotProductAttention(torch.nn.Module):
             options["cu_seqlens_kv_padded"] = cu_seqlens_kv_padded
         elif mask_type.startswith("padding") and cu_seqlens_q is None and cu_seqlens_kv is None:
             padding, key_padding = self._padding(attention_mask, layout, query_layer, key_layer)
-            options["cu_seqlens_q"] = None if padding is None else _cumulative_lengths(padding)
-            options["cu_seqlens_kv"] = _cumulative_lengths(key_padding)
+            options["cu_seqlens_kv"] = sums = _cumulative_lengths(key_padding)
+            if padding is not None:
+                shared = isinstance(attention_mask, Tensor)
+                options["cu_seqlens_q"] = sums if shared else _cumulative_lengths(padding)
             options["mask"] = key_padding[:, None, None]
             if self.return_max_logit and padding is not None:
                 options["mask"] = options["mask"] | padding[:, None, :, None]

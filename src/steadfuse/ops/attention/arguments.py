@@ -91,13 +91,6 @@ def check_options(p: Problem) -> None:
         raise ValueError("alibi_slopes gets no gradient: detach it, or pass learned terms as bias")
 
 
-def check_devices(p: Problem) -> None:
-    for slot, name in [(1, "k"), (2, "v"), *_TENSORS]:
-        x = p[slot]
-        if isinstance(x, Tensor) and x.device != p.q.device:
-            raise ValueError(f"{name} is on {x.device}, but q on {p.q.device}")
-
-
 def request_of(p: Problem, return_lse: bool) -> Request:
     """Lengths are compared only where a vendor could serve: each comparison is a guard for
     `torch.compile`."""

@@ -5,7 +5,13 @@ from typing import Any
 import torch
 
 from steadfuse.ops.attention.problem import NAMES, THD, Problem, Sizes, from_bhsd, sizes_of, to_bhsd
-from steadfuse.ops.softmax.checks import check_alike, check_broadcasts, check_float, check_mask
+from steadfuse.ops.softmax.checks import (
+    check_alike,
+    check_broadcasts,
+    check_float,
+    check_mask,
+    check_sink,
+)
 from steadfuse.runtime.plan import Output, TensorLike
 
 MOST_TOKENS = 1 << 29  # Positions and their differences stay within int32.
@@ -88,12 +94,7 @@ def check_problem(p: Problem) -> Sizes:
     _check_sequences(p, n)
     scores = Output((n.batch, n.heads, n.queries, n.keys), torch.float32)
     if p.sink is not None:
-        check_float("sink", p.sink)
-        if len(p.sink.shape) != 1 or p.sink.shape[0] != n.heads:
-            raise ValueError(
-                f"sink must hold one logit for each of {n.heads} heads, "
-                f"got shape {list(p.sink.shape)}"
-            )
+        check_sink(p.sink, n.heads)
     if p.mask is not None:
         check_mask(p.mask, scores)
     if p.bias is not None:

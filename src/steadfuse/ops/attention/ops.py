@@ -149,7 +149,7 @@ def _facts(device: torch.device) -> tuple[Any, ...]:
 
 
 def _check(p: Problem) -> None:
-    arguments.check_devices(p)
+    planned.SIGNATURE.device(p)
     checks.check_problem(p)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from steadfuse.runtime.autograd import is_recorded
+from steadfuse.runtime.plan import contiguous_strides
 
 _View = tuple[Sequence[int], Sequence[int], int]  # Shape, strides and offset
 _share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -65,7 +66,7 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor | None:
     first = parts[0]
     shape = list(first.shape)
     shape[dim] = sum(part.shape[dim] for part in parts)
-    strides = torch._prims_common.make_contiguous_strides_for(shape)
+    strides = contiguous_strides(shape)
     offset = first.storage_offset()
     for part in parts:
         dims = zip(part.shape, part.stride(), strides, strict=True)

@@ -54,6 +54,7 @@ forward = OPS.planned(
     keyed=KEYED,
     gradient=Gradient(_save, _gradient),
 )
+SIGNATURE = OPS.planners["_attention"].signature
 _backward = OPS.planned(
     f"_attention_backward({_BACKWARD}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     outputs=checks.backward,

@@ -27,7 +27,7 @@ def _sizes(p: Problem) -> Sizes:
     return n
 
 
-def _seen(p: Problem, n: Sizes) -> int:
+def _seen(p: Problem) -> int:
     """The most keys that the band lets a query see. No length counts, as that would compile."""
     return p.left + p.right + 1 if min(p.left, p.right) >= 0 else MOST_TOKENS
 
@@ -35,7 +35,7 @@ def _seen(p: Problem, n: Sizes) -> int:
 def _tile(kernel: str, plan: Plan, p: Problem, n: Sizes) -> tiles.Tile:
     dense_terms = addressing.varies_by_query(p.bias) or addressing.varies_by_query(p.mask)
     head = max(n.d_qk, n.d_v)
-    return tiles.choose(kernel, plan.gpu, head, p.q.dtype.itemsize, _seen(p, n), dense_terms)
+    return tiles.choose(kernel, plan.gpu, head, p.q.dtype.itemsize, _seen(p), dense_terms)
 
 
 def _order(section: int, count: int, heads: int) -> Any:
@@ -73,7 +73,7 @@ def _launch_tiles(
     together = heads // n.kv_heads
     streams = n.heads // n.kv_heads if of_keys else 1
     token_bytes = streams * (n.d_qk + n.d_v) * p.q.dtype.itemsize
-    fitting = min(64, _L2_BYTES // (token_bytes * min(streamed, _seen(p, n)) + 1))
+    fitting = min(64, _L2_BYTES // (token_bytes * min(streamed, _seen(p)) + 1))
     section = next((s for s in range(fitting, 1, -1) if batch * n.kv_heads % s == 0), 1)
     plan.launch(
         kernel,
@@ -86,7 +86,6 @@ def _launch_tiles(
         TMA=tile.tma,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **({"maxnreg": tile.registers} if tile.registers else {}),
     )
 
 

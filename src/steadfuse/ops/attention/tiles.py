@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from steadfuse.runtime.plan import cdiv
 from steadfuse.runtime.platform import Gpu
 
 
@@ -11,7 +12,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
-    registers: int = 0  # If set, a limit that lets one more program share a multiprocessor
 
 
 NARROW = 512  # Where a query sees at most this many keys, a program's start is much of its cost.
@@ -42,7 +42,7 @@ HOPPER = {
 def choose(kernel: str, gpu: Gpu, head: int, itemsize: int, seen: int, dense_terms: bool) -> Tile:
     """`seen` is the most keys that a query sees. `dense_terms` says that a mask or a bias is read
     for each score, which takes shared memory and registers of its own."""
-    size = max(64, -(-head // 64) * 64)
+    size = max(64, cdiv(head, 64) * 64)
     if itemsize == 4:
         return Tile(32 if size <= 128 else 16, 32 if size == 64 else 16, 4, 1)
     if gpu.backend == "cuda" and gpu.arch == 90:

@@ -56,6 +56,14 @@ def check_broadcasts(name: str, x: TensorLike, shape: Sequence[int], whose: str)
         )
 
 
+def check_sink(sink: TensorLike, heads: int) -> None:
+    check_float("sink", sink)
+    if len(sink.shape) != 1 or sink.shape[0] != heads:
+        raise ValueError(
+            f"sink must hold one logit for each of {heads} heads, got shape {list(sink.shape)}"
+        )
+
+
 def _check_rows(name: str, x: TensorLike, triangle: int) -> None:
     check_float(name, x)
     if not NONE <= triangle <= BOTTOM_RIGHT:
@@ -76,11 +84,7 @@ def sink_forward(
     x: TensorLike, scale: Any, triangle: int, mask: TensorLike | None, sink: TensorLike
 ) -> list[Output]:
     check_rank("x", x, 4, "[batch, heads, queries, keys] when there is a sink")
-    check_float("sink", sink)
-    if len(sink.shape) != 1 or sink.shape[0] != x.shape[1]:
-        raise ValueError(
-            f"sink must hold one logit for each of {x.shape[1]} heads, got shape {list(sink.shape)}"
-        )
+    check_sink(sink, x.shape[1])
     return [*forward(x, scale, triangle, mask), Output(x.shape[:3], torch.float32)]
 
 

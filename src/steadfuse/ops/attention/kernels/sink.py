@@ -11,6 +11,15 @@ from steadfuse.ops.attention.kernels import operands, schedule, scores
 
 
 @triton.jit
+def _rows(order: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's tile, where its rows are in the log-sum-exp, and which of them exist."""
+    place, room, span, _ = schedule.locate(None, order, sizes, ROWS, False)
+    at = operands.row_index(place, span[0], sizes) + tl.arange(0, ROWS)
+    ours = place[2] + tl.arange(0, ROWS) < room
+    return place, span[0], room, at, ours
+
+
+@triton.jit
 def add_sink_kernel(
     new_out: tl.tuple,
     new_lse_ptr: tl.tensor,
@@ -22,13 +31,11 @@ def add_sink_kernel(
     D_V: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    place, room, span, _ = schedule.locate(None, order, sizes, ROWS, False)
-    at = operands.row_index(place, span[0], sizes) + tl.arange(0, ROWS)
-    ours = place[2] + tl.arange(0, ROWS) < room
+    place, start, room, at, ours = _rows(order, sizes, ROWS)
     lse = tl.load(lse_ptr + at, mask=ours, other=0.0)
-    tile = operands.load(out, place, span[0], room, ROWS, D_V)
+    tile = operands.load(out, place, start, room, ROWS, D_V)
     factor, coarse, fine = scores.normaliser(lse, tl.full((ROWS,), 1.0, tl.float32), sink, place[1])
-    operands.store(new_out, place, span[0], room, operands.scaled(tile, factor[:, None]), D_V)
+    operands.store(new_out, place, start, room, operands.scaled(tile, factor[:, None]), D_V)
     tl.store(new_lse_ptr + at, coarse + fine, mask=ours)
 
 
@@ -44,12 +51,10 @@ def sink_rows_kernel(
     D_V: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    place, room, span, _ = schedule.locate(None, order, sizes, ROWS, False)
-    at = operands.row_index(place, span[0], sizes) + tl.arange(0, ROWS)
-    ours = place[2] + tl.arange(0, ROWS) < room
+    place, start, room, at, ours = _rows(order, sizes, ROWS)
     lse = tl.load(lse_ptr + at, mask=ours, other=0.0)
     delta = operands.row_dots(
-        operands.load(dout, place, span[0], room, ROWS, D_V),
-        operands.load(out, place, span[0], room, ROWS, D_V),
+        operands.load(dout, place, start, room, ROWS, D_V),
+        operands.load(out, place, start, room, ROWS, D_V),
     )
     scores.store_sink_terms(sink_terms, at, ours, sink, place[1], (delta, lse, 1.0))
