@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steadfuse.bench.case import OURS, Case, Contender, Work, compiled, relative_error
 from steadfuse.ops.attention.ops import attention
@@ -116,13 +115,17 @@ def _ours(problem: Problem, device: torch.device) -> Callable[..., Any]:
     )
 
 
-def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    qkv = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    with sdpa_kernel(backend):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            *qkv, is_causal=True, enable_gqa=True
-        )
-    return out.transpose(1, 2)
+def _cudnn_sdpa(*qkv: Tensor) -> Tensor:
+    return torch._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True)[0]
+
+
+def _flash_sdpa(*qkv: Tensor) -> Tensor:
+    return torch._scaled_dot_product_flash_attention(*qkv, 0.0, True)[0]
+
+
+def _sdpa(backend: Callable[..., Tensor], *qkv: Tensor) -> Tensor:
+    """A backend is called as SDPA calls it: `sdpa_kernel` would add host time to the peer."""
+    return backend(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
 
 
 def _flash(problem: Problem, device: torch.device) -> Callable[..., Tensor]:
@@ -162,8 +165,7 @@ def _work(problem: Problem, device: torch.device) -> Work:
         if problem.window or problem.documents:
             contenders["flash"] = lambda: _step(_flash(problem, device), qkv, dout)
         else:
-            backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
-            for name, backend in backends.items():
+            for name, backend in {"cuDNN": _cudnn_sdpa, "flash": _flash_sdpa}.items():
                 contenders[name] = partial(_step, partial(_sdpa, backend), qkv, dout)
         if problem.sink:
             contenders["Flex"] = lambda: _step(_flex(problem, device), leaves, dout)
@@ -188,6 +190,6 @@ def _new_lengths(problem: Problem, device: torch.device) -> Work:
 
     contenders: dict[str, Contender] = {
         OURS: partial(batches, _ours(problem, device)),
-        "flash": partial(batches, partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
+        "flash": partial(batches, partial(_sdpa, _flash_sdpa)),
     }
     return Work(contenders, partial(_error, problem, tensors, torch.empty(0)))
