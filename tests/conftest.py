@@ -4,10 +4,12 @@ otherwise as the reference. The tests are the same for all three."""
 import importlib.util
 
 import hypothesis
+import numpy
 import pytest
 import torch
 from support import DEVICE
 
+from steadfuse.ops.quant.storage import FORMATS
 from steadfuse.runtime.platform import INTERPRET
 from steadfuse.runtime.selection import SELECTION
 
@@ -33,11 +35,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _interpret_as_a_gpu_runs():
-    """Mends three faults of Triton's interpreter.
+    """Mends the faults of Triton's interpreter.
 
-    It truncates to bfloat16, which doubles every rounding error. It multiplies bfloat16 matrices as
-    integers. And it broadcasts a comparison of scalars as integers, which from Triton 3.9 it then
-    refuses as a mask.
+    It truncates to bfloat16, which doubles every rounding error, and rounds some casts to FP8
+    wrongly. It multiplies bfloat16 matrices as integers. Its maximum keeps NaN. And it broadcasts
+    a comparison of scalars as integers, which from Triton 3.9 it then refuses as a mask.
     """
     if not INTERPRET:
         yield
@@ -47,7 +49,17 @@ def _interpret_as_a_gpu_runs():
 
     convert = interpreter._convert_float
 
+    fp8 = dict(
+        zip([tl.float8e4nv, tl.float8e5, tl.float8e4b8, tl.float8e5b16], FORMATS, strict=True)
+    )
+
     def rounding(values, source, target, mode):
+        if source == tl.float32 and target in fp8:  # As sm90's cvt.rn.satfinite
+            largest, wide = torch.finfo(fp8[target]).max, torch.tensor(values)
+            wide = wide.clamp(-largest, largest).where(~wide.isnan(), torch.nan)
+            return wide.to(fp8[target]).view(torch.uint8).numpy()
+        if source in fp8 and target == tl.float32:
+            return torch.tensor(values).view(fp8[source]).float().numpy()
         if (source, target) == (tl.float32, tl.bfloat16):
             return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
         if (source, target) == (tl.bfloat16, tl.float32):
@@ -77,5 +89,11 @@ def _interpret_as_a_gpu_runs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.InterpreterBuilder, "create_splat", keeping_booleans)
         patch.setattr(interpreter.InterpreterBuilder, "create_dot", widening)
+        for name, function in {"create_maxnumf": numpy.fmax, "create_minnumf": numpy.fmin}.items():
+            patch.setattr(
+                interpreter.InterpreterBuilder,
+                name,
+                lambda builder, a, b, function=function: builder.binary_op(a, b, function),
+            )
         patch.setattr(interpreter, "_convert_float", rounding)
         yield

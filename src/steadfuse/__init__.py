@@ -1,6 +1,6 @@
 """Fused transformer-training ops. Importing this registers `torch.ops.steadfuse`."""
 
-from steadfuse import multi_tensor, nn, optim
+from steadfuse import multi_tensor, nn, optim, quant
 from steadfuse.ops.attention.ops import alibi_slopes, attention, explain_attention
 from steadfuse.ops.attention.packing import split_packed
 from steadfuse.ops.softmax.ops import softmax
@@ -13,6 +13,7 @@ __all__ = [
     "multi_tensor",
     "nn",
     "optim",
+    "quant",
     "softmax",
     "split_packed",
 ]

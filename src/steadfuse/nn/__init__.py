@@ -1,7 +1,15 @@
 """Modules, with TransformerEngine's arguments where it has the same module."""
 
+from steadfuse.nn.amax_history import AmaxHistory
 from steadfuse.nn.attention import DotProductAttention
+from steadfuse.nn.linear import Linear
 from steadfuse.nn.multihead import MultiheadAttention
 from steadfuse.nn.softmax import FusedScaleMaskSoftmax
 
-__all__ = ["DotProductAttention", "FusedScaleMaskSoftmax", "MultiheadAttention"]
+__all__ = [
+    "AmaxHistory",
+    "DotProductAttention",
+    "FusedScaleMaskSoftmax",
+    "Linear",
+    "MultiheadAttention",
+]

@@ -101,15 +101,21 @@ class Registry:
         self._library.impl(op, function, "CompositeImplicitAutograd")
         self.composites.append(op.name().partition("::")[2])
 
-    def opaque(self, schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    def opaque(
+        self,
+        schema: str,
+        function: Callable[..., Any],
+        fake: Callable[..., Any],
+        tags: Sequence[Any] = (),
+    ) -> Any:
         """Defines an op as `function`, on every device. It is to be called with gradients off."""
-        op = self._define(schema)
+        op = self._define(schema, tags)
         self._library.impl(op, function, "CompositeExplicitAutograd")
         torch.library.register_fake(op, fake, lib=self._library)
         return op
 
-    def _define(self, schema: str) -> Any:
-        self._library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    def _define(self, schema: str, tags: Sequence[Any] = ()) -> Any:
+        self._library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         name, _, overload = schema.partition("(")[0].partition(".")
         return getattr(getattr(getattr(torch.ops, self.namespace), name), overload or "default")
 

@@ -1,0 +1,1 @@
+"""A linear layer whose three products are in FP8."""

@@ -1,0 +1,40 @@
+"""The planned ops of quantization. None has a derivative."""
+
+import torch
+
+from steadfuse.ops.quant import checks, planning, reference
+from steadfuse.ops.quant.storage import CAST_SCHEMA, Cast
+from steadfuse.runtime.plan import Output
+from steadfuse.runtime.registry import OPS
+
+quantize = OPS.planned(
+    "_quantize(Tensor x, Tensor? splits, Tensor? scale, bool rowwise, bool columnwise, "
+    f"bool bias_gradient, {CAST_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
+    outputs=checks.quantize,
+    launches=planning.quantize,
+    reference=reference.quantize,
+    keyed=Cast._fields,
+)
+dequantize = OPS.planned(
+    "_dequantize(Tensor data, Tensor scales, Tensor? splits, SymInt rows, int kind, "
+    "bool columnwise, bool swizzled, ScalarType dtype) -> Tensor",
+    outputs=checks.dequantize,
+    launches=planning.dequantize,
+    reference=reference.dequantize,
+    keyed=["rows", "kind"],
+)
+swizzle = OPS.planned(
+    "_swizzle(Tensor scales, Tensor? splits, SymInt rows, SymInt out_rows, SymInt out_cols, "
+    "bool columnwise, bool compact, bool inverse) -> Tensor",
+    outputs=checks.swizzle,
+    launches=planning.swizzle,
+    reference=reference.swizzle,
+    keyed=["rows", "out_rows", "out_cols"],
+)
+swizzle_list = OPS.planned(
+    "_swizzle_list(Tensor table, int size, int programs, bool inverse) -> Tensor",
+    outputs=lambda table, size, *_: [Output((size,), torch.uint8)],
+    launches=planning.swizzle_list,
+    reference=None,
+    keyed=["size", "programs"],
+)

@@ -1,0 +1,36 @@
+"""The tile of a cast, as a pure function of what it writes."""
+
+from typing import NamedTuple
+
+from steadfuse.ops.quant.kinds import BLOCK, MX, ROW, SQUARE, TENSOR
+from steadfuse.runtime.plan import next_power_of_2
+
+
+class Tile(NamedTuple):
+    rows: int  # At most a chunk
+    cols: int
+    warps: int
+
+
+LONGEST_HELD_ROW = 16384
+
+# By kind, and whether anything runs down the columns: the columnwise usage, or the sums.
+CASTS = {
+    (TENSOR, False): Tile(16, 256, 4),
+    (TENSOR, True): Tile(128, 64, 4),
+    (ROW, False): Tile(16, 256, 4),
+    (ROW, True): Tile(128, 64, 4),
+    (BLOCK, False): Tile(32, 128, 4),
+    (BLOCK, True): Tile(128, 128, 8),
+    (SQUARE, False): Tile(128, 128, 8),
+    (SQUARE, True): Tile(128, 128, 8),
+    (MX, False): Tile(32, 256, 4),
+    (MX, True): Tile(64, 128, 4),
+}
+MEASURES = {TENSOR: Tile(32, 256, 4), ROW: Tile(64, 256, 8)}
+
+
+def held_rows(cols: int) -> Tile:
+    """Whole rows, which are then measured and cast in one read."""
+    width = max(128, next_power_of_2(cols))
+    return Tile(max(1, 4096 // width), width, 4 if width <= 8192 else 8)
