@@ -3,7 +3,7 @@
 import pytest
 import torch
 from attention_oracle import check, cumulative, inputs
-from support import DEVICE, PlannedCalls, assert_identical, coin, randn
+from support import DEVICE, LAYOUTS, PlannedCalls, assert_identical, coin, randn
 
 import steadfuse as sf
 from steadfuse.ops.attention import ops, planned, vendors
@@ -95,6 +95,23 @@ def test_a_sink_on_top_of_a_backend_that_has_none(layout, level):
     torch.testing.assert_close(*results, atol=0.02, rtol=0.01)
 
 
+@pytest.mark.usefixtures("stand_in_vendor")
+def test_a_vendor_s_own_derivative_gets_a_gradient_laid_out_as_its_output(monkeypatch):
+    seen, forward = [], Sinkless.forward
+
+    def watched(*args):
+        out, *rest = forward(*args)
+        strides = out.stride()
+        out.grad_fn.register_prehook(lambda grads: seen.append(grads[0].stride() == strides))
+        return out, *rest
+
+    monkeypatch.setattr(Sinkless, "forward", watched)
+    call = inputs(2, (4, 2), 40)
+    check(call, "flash")
+    sf.attention(**call | {"q": call["q"].requires_grad_()}, backend="flash").sum().backward()
+    assert seen == [True, True]
+
+
 def compiled_and_eager(call, backend):
     torch.compiler.reset()
 
@@ -124,13 +141,15 @@ def test_vendors_compile(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cudnn", "flash"])
-def test_a_vendor_takes_incoming_gradients_of_changing_strides(backend):
-    call = inputs(2, (4, 4), 512, d=(64, 64))
+@pytest.mark.parametrize("sink", [None, 0.0])
+def test_a_vendor_takes_incoming_gradients_of_changing_strides(backend, sink):
+    call = inputs(2, (4, 4), 512, d=(64, 64)) | {"sink": sink}
     out = sf.attention(**call | {"q": call["q"].requires_grad_()}, backend=backend)
     dout = torch.randn_like(out)
     douts = [dout, *(dout.transpose(i, 2).contiguous().transpose(i, 2) for i in (1, 3))]
+    douts.append(LAYOUTS["unaligned"](dout))
     first, *others = (torch.autograd.grad(out, call["q"], d, retain_graph=True) for d in douts)
-    torch.testing.assert_close(others, [first] * 2, atol=0.01, rtol=0.02)
+    torch.testing.assert_close(others, [first] * 3, atol=0.01, rtol=0.02)
 
 
 @pytest.mark.uninterpreted

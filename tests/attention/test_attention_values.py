@@ -144,7 +144,8 @@ def test_the_usual_calls(layout, tokens, d, causal, level, backend):
     if not (explanation := sf.explain_attention(**call, backend=backend)).backend:
         pytest.skip(explanation.reasons(backend))
     check(call, backend)
+    del call["sink"]
+    check(call, backend)
     with torch.no_grad():
-        del call["sink"]
         outs = [sf.attention(**call, backend=name) for name in (backend, "reference")]
     torch.testing.assert_close(*outs, atol=0.02, rtol=0.02)

@@ -111,7 +111,8 @@ def request_of(p: Problem, return_lse: bool) -> Request:
         degenerate = bool(n.batch == 0 or n.queries < 2 or n.keys < 2 or not positive)
         if not window:
             round_lengths = bool(n.queries % ROUND_LENGTH + n.keys % ROUND_LENGTH == 0)
-            small = round_lengths and bool(n.batch * n.heads * n.queries * n.keys * n.d_qk < _SMALL)
+            least = _SMALL if p.sink is None else 4 * _SMALL  # A sink adds host time.
+            small = round_lengths and bool(n.batch * n.heads * n.queries * n.keys * n.d_qk < least)
     return Request(
         16 if p.q.dtype.itemsize == 2 else 32,
         n.d_qk,

@@ -1,5 +1,6 @@
 """cuDNN and PyTorch's flash kernels, with a sink on top. Tensors here are bhsd."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from steadfuse.ops.attention import planned
 from steadfuse.ops.attention.problem import UNBOUNDED, Problem, view_as_bhsd, view_from_bhsd
+from steadfuse.runtime.autograd import is_recorded
 
 aten = torch.ops.aten
 
@@ -24,9 +26,9 @@ class Vendor(Protocol):
 
 class _Cudnn:
     def forward(self, qkv: Any, settings: Any, with_lse: bool) -> tuple[Tensor, Tensor, Any]:
-        _, right, scale = settings
-        results = aten._scaled_dot_product_cudnn_attention.default(
-            *qkv, None, with_lse, 0.0, right != UNBOUNDED, scale=scale
+        (q, k, v), (_, right, scale) = qkv, settings
+        results = torch._scaled_dot_product_cudnn_attention(
+            q, k, v, None, with_lse, 0.0, right != UNBOUNDED, scale=scale
         )
         out, lse = results[:2]
         return out, lse.view(out.shape[:3]) if with_lse else lse, results[6:8]
@@ -35,10 +37,11 @@ class _Cudnn:
         self, dout: Tensor, qkv: Any, settings: Any, out: Tensor, lse: Tensor, state: Any
     ) -> Any:
         _, right, scale = settings
-        # PyTorch keys cuDNN's plans on the strides of q, k and v alone, so others must not vary.
-        # A compiler drops this copy where it can, but adds one if it is asked for strides.
-        if torch.compiler.is_compiling() or dout.stride() != out.stride() or misaligned(dout):
+        if torch.compiler.is_compiling():
+            # A compiler drops this copy where it can, but adds one if it is asked for strides.
             dout = torch.empty_like(out).copy_(dout)
+        else:
+            dout = _with_strides(out.stride(), dout)
         lengths = qkv[0].shape[2], qkv[1].shape[2]
         unpacked = (None, None, None, *lengths, 0.0, right != UNBOUNDED)
         return aten._scaled_dot_product_cudnn_attention_backward.default(
@@ -80,6 +83,13 @@ def misaligned(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and bool(x.storage_offset() % 8)
 
 
+def _with_strides(strides: tuple[int, ...], dout: Any) -> Any:
+    """PyTorch keys cuDNN's plans on the strides of q, k and v alone, so others must not vary."""
+    if dout is None or (dout.stride() == strides and not misaligned(dout)):
+        return dout
+    return dout.new_empty_strided(dout.shape, strides).copy_(dout)
+
+
 def _usable(x: Tensor) -> Tensor:
     *outer, inner = x.stride()
     if inner == 1 and all(s > 0 and s % 8 == 0 for s in outer) and not misaligned(x):
@@ -115,9 +125,11 @@ class _Attention(torch.autograd.Function):
 
 def attend(name: str, p: Problem, training: bool) -> Tensor:
     settings = (p.left, p.right, p.scale)
-    if training:
+    if training and (p.sink is not None or is_recorded()):
         out = _Attention.apply(p.q, p.k, p.v, p.sink, name, p.layout, *settings)
     else:
         qkv = [_usable(view_as_bhsd(x, p.layout)) for x in (p.q, p.k, p.v)]
-        out, _, _ = _run(name, qkv, p.sink, settings, False)
+        out, _, _ = _run(name, qkv, p.sink, settings, training)
+        if training:  # By the vendor op's own derivative, which takes far less host time
+            out.register_hook(partial(_with_strides, out.stride()))
     return view_from_bhsd(out, p.out_layout).contiguous()
