@@ -8,6 +8,7 @@ from support import TARGETS, compile_call, compile_plan, meta
 
 from steadfuse.ops.multi_tensor import checks, passes, upload
 from steadfuse.ops.multi_tensor.geometry import Geometry, Window
+from steadfuse.ops.multi_tensor.tiles import TILES
 from steadfuse.runtime import compiler
 from steadfuse.runtime.platform import H100
 from steadfuse.runtime.registry import OPS
@@ -60,7 +61,11 @@ def test_compiles(gpu):
         (passes.ADAM, MIXED, {"v4.b32", "v2.b32"}),
     ],
 )
-def test_dense_tensors_move_in_vectors_and_not_through_shared_memory(pass_, dtypes, accesses):
+def test_dense_tensors_move_in_vectors_and_not_through_shared_memory(
+    monkeypatch, pass_, dtypes, accesses
+):
+    for key, tile in TILES.items():  # The path for other tensors uses some, in large pieces.
+        monkeypatch.setitem(TILES, key, tile._replace(piece=tile.threads))
     (kernel,) = compile_plan(plan_of(pass_, dtypes, [(10_000,)], on_device=False))
     for access in ("ld", "st"):
         assert set(re.findall(rf"{access}\.global\S*\.(v\d\.b32)", kernel.asm["ptx"])) == accesses

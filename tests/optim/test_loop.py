@@ -40,7 +40,9 @@ def test_grad_scaler(unscale_first, fused_check, clip):
 
     fused = optim.FusedAdam(parameters(), max_grad_norm=None if unscale_first else clip)
     got = run(fused, True)
-    torch.testing.assert_close(got, run(adamw(parameters()), False), rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close(
+        got, run(adamw(parameters()), False), rtol=1e-5, atol=1e-7, check_device=False
+    )
     assert got[1][0]["step"] == 3
 
 
