@@ -115,12 +115,12 @@ def _ours(problem: Problem, device: torch.device) -> Callable[..., Any]:
     )
 
 
-def _cudnn_sdpa(*qkv: Tensor) -> Tensor:
-    return torch._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True)[0]
+def _cudnn_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[0]
 
 
-def _flash_sdpa(*qkv: Tensor) -> Tensor:
-    return torch._scaled_dot_product_flash_attention(*qkv, 0.0, True)[0]
+def _flash_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return torch._scaled_dot_product_flash_attention(q, k, v, 0.0, True)[0]
 
 
 def _sdpa(backend: Callable[..., Tensor], *qkv: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Checks and times a case's contenders, and measures the hardware's limits in the same way."""
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Callable, Collection
@@ -14,7 +15,8 @@ from steadfuse.runtime.environment import synchronize
 _TOLERANCE = 2e-2
 _ROUNDS = 9
 _TURN = 5  # Calls of a latency case in a row
-_BATCH_SECONDS = 0.005
+_TURN_SECONDS = 0.01
+_LONG_SECONDS = 0.2  # Such a call is its own average, and gets fewer turns.
 
 
 class Limits(NamedTuple):
@@ -51,32 +53,52 @@ class Result:
         return {name: t for name, t in times.items() if t and not name.startswith(OURS)}
 
 
+def _alone(call: Callable[[], Any], device: torch.device) -> float:
+    """From an idle device until it is idle again."""
+    if isinstance(call, Staged):
+        call.before()
+    synchronize(device)
+    start = time.perf_counter()
+    call()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def _in_a_row(call: Callable[[], Any], count: int, device: torch.device) -> float:
+    """The longer of a call's host time and its GPU time. One more call leads in, so that the GPU
+    is not timed while it waits for its first launch."""
+    if device.type != "cuda":
+        return statistics.fmean(_alone(call, device) for _ in range(count))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3 / count
+
+
 def seconds_per_call(
     calls: list[Callable[[], Any]], device: torch.device, latency: bool = False
 ) -> list[float]:
-    """Medians over batches of back-to-back calls. The calls take turns, since clocks drift.
+    """Medians over turns. These are shuffled, since one call's power draw slows the next.
 
-    A batch is timed by the wall clock, so a call costs the longer of its host and its GPU time.
-    For `latency`, each call of a batch is timed alone.
+    Backward passes stay on this thread. A training step pays once for waking autograd's own,
+    where here each call would, and that can take longer than the call.
     """
-
-    def batch(call: Callable[[], Any], count: int) -> float:
-        if isinstance(call, Staged):
-            call.before()
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        synchronize(device)
-        return (time.perf_counter() - start) / count
-
-    counts = [1 + int(_BATCH_SECONDS / min(batch(call, 2), batch(call, 2))) for call in calls]
-    if latency:
-        turns = [[[batch(call, 1) for _ in range(_TURN)] for call in calls] for _ in range(_ROUNDS)]
-        rounds = [list(map(statistics.median, turn)) for turn in turns]
-    else:
-        rounds = [list(map(batch, calls, counts)) for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    times: list[list[float]] = [[] for _ in calls]
+    with torch.autograd.set_multithreading_enabled(False):
+        estimates = [min(_alone(call, device) for _ in range(3)) for call in calls]
+        shuffler = random.Random(0)
+        for _ in range(_ROUNDS if max(estimates, default=0) < _LONG_SECONDS else 3):
+            for i in shuffler.sample(range(len(calls)), len(calls)):
+                if latency:
+                    turn = statistics.median(_alone(calls[i], device) for _ in range(_TURN))
+                else:
+                    turn = _in_a_row(calls[i], 1 + int(_TURN_SECONDS / estimates[i]), device)
+                times[i].append(turn)
+    return list(map(statistics.median, times))
 
 
 def measure_limits(device: torch.device) -> Limits:
