@@ -9,7 +9,6 @@ import pytest
 import torch
 from support import DEVICE
 
-from steadfuse.ops.quant.storage import FORMATS
 from steadfuse.runtime.platform import INTERPRET
 from steadfuse.runtime.selection import SELECTION
 
@@ -49,9 +48,7 @@ def _interpret_as_a_gpu_runs():
 
     convert = interpreter._convert_float
 
-    fp8 = dict(
-        zip([tl.float8e4nv, tl.float8e5, tl.float8e4b8, tl.float8e5b16], FORMATS, strict=True)
-    )
+    fp8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 
     def rounding(values, source, target, mode):
         if source == tl.float32 and target in fp8:  # As sm90's cvt.rn.satfinite
@@ -86,14 +83,16 @@ def _interpret_as_a_gpu_runs():
 
         return dot(builder, wide(args[0]), wide(args[1]), *args[2:])
 
+    def without_nan(function):
+        def choose(a, b):
+            return numpy.where(a != a, b, numpy.where(b != b, a, function(a, b)))
+
+        return lambda builder, a, b: builder.binary_op(a, b, choose)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.InterpreterBuilder, "create_splat", keeping_booleans)
         patch.setattr(interpreter.InterpreterBuilder, "create_dot", widening)
-        for name, function in {"create_maxnumf": numpy.fmax, "create_minnumf": numpy.fmin}.items():
-            patch.setattr(
-                interpreter.InterpreterBuilder,
-                name,
-                lambda builder, a, b, function=function: builder.binary_op(a, b, function),
-            )
+        patch.setattr(interpreter.InterpreterBuilder, "create_maxnumf", without_nan(numpy.maximum))
+        patch.setattr(interpreter.InterpreterBuilder, "create_minnumf", without_nan(numpy.minimum))
         patch.setattr(interpreter, "_convert_float", rounding)
         yield

@@ -13,6 +13,7 @@ from steadfuse.bench.case import OURS, Case, Work, peer, relative_error
 from steadfuse.cli import main
 from steadfuse.demo import text, training
 from steadfuse.demo.model import Size
+from steadfuse.ops.quant.recipes import NAMED
 from steadfuse.runtime.selection import describe_path
 
 pytestmark = pytest.mark.uninterpreted
@@ -38,6 +39,19 @@ def test_the_fused_model_learns_as_its_twin_does():
     assert fused.losses[-1] < 0.7 * fused.losses[0]
     for other in others:
         assert fused.losses == pytest.approx(other.losses, rel=0.01)
+
+
+def test_the_model_learns_under_each_recipe():
+    size = Size(layers=2, width=32, heads=2, context=40, window=8, batch=8)
+    runs = training.train(text.load(None), 60, size, DEVICE, Console(quiet=True), list(NAMED))
+    plain, *others = (sum(run.losses[-10:]) for run in runs)
+    assert plain not in others
+    assert others == pytest.approx([plain] * len(NAMED), rel=0.02)
+
+
+def test_demo_with_a_recipe(capsys):
+    assert main(["demo", "--recipe", "mxfp8", "--steps", "2"]) == 0
+    assert re.search(r"change\W+[+-]0\.\d\d%", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -11,6 +11,7 @@ from rich.console import Console
 from steadfuse import doctor
 from steadfuse.bench import run as bench
 from steadfuse.demo import text, training
+from steadfuse.ops.quant.recipes import NAMED
 from steadfuse.runtime.environment import version_of
 
 
@@ -34,6 +35,13 @@ def _parser() -> argparse.ArgumentParser:
         help=f"in any encoding, up to {text.MAX_MIB} MiB (default: Python's language reference)",
     )
     demo.add_argument("--steps", type=_positive, default=200, help="default: %(default)s")
+    demo.add_argument(
+        "--recipe",
+        action="append",
+        default=[],
+        choices=[*NAMED, "all"],
+        help="train with FP8 linear layers, beside the same model without; repeatable",
+    )
 
     commands.add_parser("doctor", help="show versions, the GPU and the executor, and test one op")
 
@@ -73,7 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "bench":
             families = [args.family] if args.family else list(bench.FAMILIES)
             return 0 if bench.run(families, args.only, args.skip, args.out, device, console) else 1
-        training.compare(text.load(args.text_file), args.steps, device, console)
+        recipes = [name for name in NAMED if {name, "all"} & set(args.recipe)]
+        training.compare(text.load(args.text_file), args.steps, device, console, recipes)
         return 0
     except (OSError, ValueError) as error:
         print(f"steadfuse {args.command}: {error}", file=sys.stderr)

@@ -43,6 +43,7 @@ def test_every_op_has_joined():
     others = {name for name in OPS.planners if "multi_tensor" not in name}
     # These are reached only by way of a vendor or of packed views, in tests/attention.
     others -= {"_add_sink", "_sink_gradient", "_attention_backward_into"}
+    others -= {"_quantize", "_dequantize", "_swizzle", "_swizzle_list"}  # In tests/quant
     assert reached == {OPS.planners[name] for name in others}
 
 

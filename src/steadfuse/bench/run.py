@@ -9,7 +9,16 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from steadfuse.bench import attention, host, multi_tensor, optimizers, report, softmax
+from steadfuse.bench import (
+    attention,
+    host,
+    linear,
+    multi_tensor,
+    optimizers,
+    quant,
+    report,
+    softmax,
+)
 from steadfuse.bench.case import OURS, Case
 from steadfuse.bench.measure import measure, measure_limits
 from steadfuse.runtime import environment
@@ -20,9 +29,11 @@ FAMILIES: dict[str, Callable[[torch.device], Iterable[Case]]] = {
     "multi_tensor": multi_tensor.cases,
     "optimizers": optimizers.cases,
     "attention": attention.cases,
+    "quant": quant.cases,
+    "linear": linear.cases,
     "host": host.cases,
 }
-PEERS = ("apex", "Liger", "torch", "compile", "custom_op", "cuDNN", "flash", "Flex")
+PEERS = ("apex", "Liger", "torch", "compile", "custom_op", "cuDNN", "flash", "Flex", "torchao")
 
 
 def run(

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from steadfuse.nn import Linear
 from steadfuse.ops.attention.ops import attention
 from steadfuse.ops.attention.packing import split_packed
+from steadfuse.quant import Recipe
 
 VOCABULARY = 256
 _EXTRA_KEYS = 16  # The last is the sink. The others are hidden, and keep the rows aligned.
@@ -37,8 +39,8 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = size.heads
         self.form = form
-        self.qkv = nn.Linear(size.width, 3 * size.width)
-        self.out = nn.Linear(size.width, size.width)
+        self.qkv = Linear(size.width, 3 * size.width)
+        self.out = Linear(size.width, size.width)
         self.sink = nn.Parameter(torch.zeros(size.heads))
         self.window = (-1 if layer % 2 else size.window - 1, 0)
         behind = torch.arange(size.context)[:, None] - torch.arange(size.context)
@@ -78,7 +80,7 @@ class Block(nn.Module):
         width = size.width
         self.attention = nn.Sequential(nn.LayerNorm(width), Attention(size, form, layer))
         self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            nn.LayerNorm(width), Linear(width, 4 * width), nn.GELU(), Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -96,6 +98,12 @@ class GPT(nn.Module):
             nn.LayerNorm(size.width),
             nn.Linear(size.width, VOCABULARY),
         )
+
+    def set_recipe(self, recipe: Recipe | None) -> None:
+        """For the blocks' linear layers. The output layer keeps its precision."""
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.recipe = recipe
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The loss of predicting each of [batch, context + 1] tokens from those before it."""

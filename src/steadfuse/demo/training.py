@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from collections.abc import Sequence
 
 import torch
 from rich.console import Console
@@ -11,6 +12,7 @@ from rich.table import Column, Table
 
 from steadfuse.demo.model import GPT, Form, Size
 from steadfuse.demo.text import batch
+from steadfuse.ops.quant.recipes import NAMED
 from steadfuse.optim import FusedAdam
 from steadfuse.runtime.environment import device_name, synchronize
 from steadfuse.runtime.selection import describe_path
@@ -24,9 +26,11 @@ _LR, _DECAY, _MAX_NORM = 2e-3, 0.01, 1.0
 
 
 class Trainer:
-    def __init__(self, size: Size, form: Form, device: torch.device) -> None:
+    def __init__(self, size: Size, form: Form, device: torch.device, recipe: str = "") -> None:
         torch.manual_seed(0)
+        self.name = recipe or form.value
         self.model = GPT(size, form).to(device)
+        self.model.set_recipe(NAMED[recipe] if recipe else None)
         self.fused = form is Form.FUSED
         self.optimizer: torch.optim.Optimizer
         params = self.model.parameters()
@@ -52,9 +56,16 @@ class Trainer:
 
 
 def train(
-    text: torch.Tensor, steps: int, size: Size, device: torch.device, console: Console
+    text: torch.Tensor,
+    steps: int,
+    size: Size,
+    device: torch.device,
+    console: Console,
+    recipes: Sequence[str] = (),
 ) -> list[Trainer]:
-    trainers = [Trainer(size, form, device) for form in Form]
+    """The fused model first, and then the same under each recipe, or else its other forms."""
+    trainers = [Trainer(size, form, device) for form in ([Form.FUSED] if recipes else Form)]
+    trainers += [Trainer(size, Form.FUSED, device, recipe) for recipe in recipes]
     generator = torch.Generator().manual_seed(0)
     with Progress(console=console) as progress:
         task = progress.add_task("Training", total=steps)
@@ -67,30 +78,42 @@ def train(
     return trainers
 
 
-def compare(text: torch.Tensor, steps: int, device: torch.device, console: Console) -> None:
+def compare(
+    text: torch.Tensor,
+    steps: int,
+    device: torch.device,
+    console: Console,
+    recipes: Sequence[str] = (),
+) -> None:
     size = SIZES[device.type]
     console.print(
         f"GPT of {size.layers} layers, width {size.width} and context {size.context}, "
         f"on {len(text):,} bytes of text\nDevice: {device_name(device)}"
     )
-    trainers = train(text, steps, size, device, console)
+    trainers = train(text, steps, size, device, console, recipes)
 
-    table = Table("", *(Column(form.value, justify="right") for form in Form))
+    table = Table("", *(Column(t.name, justify="right") for t in trainers))
     # Means, since one batch's loss swings by more than many steps lower it.
     ends = torch.linspace(1, steps, _REPORTED_LOSSES).round().int().unique().tolist()
     for start, end in itertools.pairwise([0, *ends]):
         label = f"loss, step {end}" if end == start + 1 else f"loss, steps {start + 1}-{end}"
         table.add_row(label, *(f"{statistics.fmean(t.losses[start:end]):.3f}" for t in trainers))
     table.add_section()
+    if recipes:
+        last = [statistics.fmean(t.losses[start:]) for t in trainers]
+        table.add_row("last loss, change", "", *(f"{x / last[0] - 1:+.2%}" for x in last[1:]))
     # The median step, so that the first one's compilation does not count.
     rates = [size.batch * size.context / statistics.median(t.seconds) for t in trainers]
     table.add_row("tokens/s", *(f"{rate:,.0f}" for rate in rates))
     console.print(table)
     console.print(f"steadfuse ran {describe_path(device)}.")
     console.print(
-        f"That is {rates[0] / rates[1]:.2f}x the speed of plain PyTorch's attention and AdamW, and "
-        f"{rates[0] / rates[2]:.2f}x that with scaled_dot_product_attention (SDPA), which takes "
-        "the sinks and the windows as a bias."
+        "The first column has no FP8. Layers this narrow show what a recipe does to the loss, and "
+        "are too small to gain speed from it: see `steadfuse bench linear`."
+        if recipes
+        else f"That is {rates[0] / rates[1]:.2f}x the speed of plain PyTorch's attention and "
+        f"AdamW, and {rates[0] / rates[2]:.2f}x that with scaled_dot_product_attention (SDPA), "
+        "which takes the sinks and the windows as a bias."
     )
     if device.type != "cuda":
         console.print("The fused kernels, and their speed, need a GPU.")

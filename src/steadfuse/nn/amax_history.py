@@ -10,9 +10,6 @@ from steadfuse.nn.choices import one_of
 from steadfuse.ops.quant import delayed
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.recipes import ROLES, DelayedScaling
-from steadfuse.ops.quant.storage import FORMATS
-
-_LARGEST = tuple(torch.finfo(dtype).max for dtype in FORMATS)
 
 
 def group_name(group: Any) -> str:
@@ -58,9 +55,11 @@ class AmaxHistory(torch.nn.Module):
     def state(self) -> delayed.State:
         recipe, scale = self.recipe, self.scale
         fnuz = uses_fnuz(scale.device)
-        targets = [_LARGEST[recipe.cast(role, fnuz).fp8] / 2**recipe.margin for role in self._roles]
+        formats = [recipe.cast(role, fnuz).fp8 for role in self._roles]
         most_recent = recipe.amax_compute_algo == "most_recent"
-        return delayed.State(self.amax_history, scale, targets, most_recent, self.group)
+        return delayed.State(
+            self.amax_history, scale, formats, recipe.margin, most_recent, self.group
+        )
 
     def advance(self, amax: Tensor) -> None:
         """Ends a step in which the tensors had these amaxes. A `Linear` does so by itself."""

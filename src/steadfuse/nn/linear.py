@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from steadfuse.nn.amax_history import AmaxHistory, group_name
 from steadfuse.ops.linear.ops import Settings, Usages, linear, quantize_weight
 from steadfuse.ops.quant.recipes import DelayedScaling, Recipe, require_recipe
 
 # It writes to an attribute of the weight from the backward pass, which no graph can hold.
-_uncompiled_linear = torch._disable_dynamo(linear)
+_uncompiled_linear = _disable_dynamo(linear)
 
 
 class Linear(torch.nn.Linear):

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from steadfuse.ops.quant.kinds import TENSOR
 from steadfuse.ops.quant.reference import scale_for
+from steadfuse.ops.quant.storage import Cast
 from steadfuse.runtime.autograd import is_recorded
 from steadfuse.runtime.registry import OPS
-
-_FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 class State(NamedTuple):
@@ -20,7 +20,8 @@ class State(NamedTuple):
 
     history: Tensor  # [steps, n]. The newest is last, and row 0 is room for the next.
     scale: Tensor  # [n], and 0 until there has been an amax
-    targets: Sequence[float]  # What each one's amax is scaled to
+    formats: Sequence[int]  # Places in FORMATS
+    margin: int
     most_recent: bool
     group: str  # The name of a process group to take the largest amax over, or ""
 
@@ -30,12 +31,13 @@ def advance(steps: Sequence[tuple[State, Sequence[Tensor]]]) -> None:
     """Each state takes its n amaxes. Like states share their launches and one collective."""
     alike: dict[object, list[tuple[State, Sequence[Tensor]]]] = {}
     for state, amaxes in steps:
-        key = (state.history.shape, state.history.device, tuple(state.targets), *state[3:])
+        key = (state.history.shape, state.history.device, tuple(state.formats), *state[3:])
         alike.setdefault(key, []).append((state, amaxes))
     for batch in alike.values():
         first = batch[0][0]
         # By way of .data, since another graph may have saved them, and may go on with new scales.
-        histories, scales = ([state[i].data for state, _ in batch] for i in (0, 1))  # type: ignore[attr-defined]
+        histories = [state.history.data for state, _ in batch]
+        scales = [state.scale.data for state, _ in batch]
         amax = torch.cat([amax for _, amaxes in batch for amax in amaxes]).view(len(batch), -1)
         if first.group:
             group = dist.distributed_c10d._resolve_process_group(first.group)  # type: ignore[attr-defined,arg-type]
@@ -43,8 +45,8 @@ def advance(steps: Sequence[tuple[State, Sequence[Tensor]]]) -> None:
         history = torch.stack(histories)
         history[:, 0] = amax
         amax = amax if first.most_recent else history.amax(1)
-        pairs = zip(amax.unbind(1), first.targets, strict=True)
-        scale = torch.stack([scale_for(a, (target, 0, _FLOAT_MAX)) for a, target in pairs], 1)
+        rules = [Cast(TENSOR, fp8, margin=first.margin).rule(amax.dtype) for fp8 in first.formats]
+        scale = torch.stack(list(map(scale_for, amax.unbind(1), rules)), 1)
         scale = scale.where((amax > 0) & amax.isfinite(), torch.stack(scales))
         history = history.roll(-1, 1)
         history[:, 0] = 0
@@ -92,8 +94,8 @@ def _record(token: Tensor, amaxes: Sequence[Tensor], state: State) -> Tensor:
 
 
 _recorded = OPS.opaque(
-    "_record_amaxes(Tensor token, Tensor[] amaxes, Tensor history, Tensor scale, float[] targets, "
-    "bool most_recent, str group) -> Tensor",
+    "_record_amaxes(Tensor token, Tensor[] amaxes, Tensor history, Tensor scale, int[] formats, "
+    "int margin, bool most_recent, str group) -> Tensor",
     # Copies, since a compiler reuses the memory of what an op was given.
     lambda token, amaxes, *state: _record(token.clone(), [torch.cat(amaxes)], State(*state)),
     lambda token, *_: torch.empty_like(token),

@@ -138,5 +138,6 @@ def quantize(
     if bias_gradient:
         result.bias_gradient = sums
     if splits is not None:
-        result.splits, result.offsets, result.padded_offsets = offsets[0, :-1], *offsets[1:]
+        counts, result.offsets, result.padded_offsets = offsets.unbind()
+        result.splits = counts[:-1]
     return result

@@ -1,7 +1,8 @@
 """The recipes: which format and which scales each of a layer's three tensors gets."""
 
+import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from steadfuse.ops.quant import kinds
 from steadfuse.ops.quant.storage import Cast
@@ -61,14 +62,16 @@ class DelayedScaling(Recipe):
 class _Measured(Recipe):
     power_of_2: bool = False  # Scales are rounded down to one.
     amax_epsilon: float = 0.0  # A smaller amax counts as this.
+    _epsilon: ClassVar[int]  # Its bits. Not a field.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _choice(self, "power_of_2", False, True)
         _between(self, "amax_epsilon", (int, float), 0, 1e30)
+        (vars(self)["_epsilon"],) = struct.unpack("i", struct.pack("f", abs(self.amax_epsilon)))
 
     def _cast(self, kind: int, role: int, fnuz: bool) -> Cast:
-        return Cast(kind, self._fp8(role, fnuz), self.power_of_2, 0, float(self.amax_epsilon))
+        return Cast(kind, self._fp8(role, fnuz), self.power_of_2, 0, self._epsilon)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +123,16 @@ class MXFP8(Recipe):
 
     def cast(self, role: int, fnuz: bool) -> Cast:
         return Cast(kinds.MX, self._fp8(role, fnuz))
+
+
+# As the commands call them
+NAMED: dict[str, Recipe] = {
+    "delayed": DelayedScaling(),
+    "current": CurrentScaling(),
+    "per-row": CurrentScaling(per_row=True),
+    "block": BlockScaling(),
+    "mxfp8": MXFP8(),
+}
 
 
 def require_recipe(recipe: Any) -> None:

@@ -1,5 +1,6 @@
 """What a cast is told, and the shapes that it writes. Safe on symbolic sizes."""
 
+import struct
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ class Cast(NamedTuple):
     fp8: int  # Its place in FORMATS
     power_of_2: bool = False
     margin: int = 0
-    epsilon: float = 0.0
+    epsilon: int = 0  # The bits of an fp32, since torch.compile would make a float symbolic
     swizzle: bool = False
     row_multiple: int = 1  # A usage's values are padded with zeros to these.
     column_multiple: int = 16
@@ -30,7 +31,8 @@ class Cast(NamedTuple):
     def rule(self, source: torch.dtype) -> tuple[float, float, float]:
         """What an amax is scaled to, the least amax, and the scale that replaces an infinite one"""
         ceiling = torch.finfo(source if self.kind in (BLOCK, SQUARE) else torch.float32).max
-        return torch.finfo(FORMATS[self.fp8]).max / 2**self.margin, self.epsilon, ceiling
+        (epsilon,) = struct.unpack("f", struct.pack("i", self.epsilon))
+        return torch.finfo(FORMATS[self.fp8]).max / 2**self.margin, epsilon, ceiling
 
 
 CAST_SCHEMA = ", ".join(f"{kind.__name__} {name}" for name, kind in Cast.__annotations__.items())

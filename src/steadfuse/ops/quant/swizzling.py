@@ -79,7 +79,7 @@ def _plain_shape(x: Quantized, columnwise: bool, compact: bool) -> tuple[int, in
 
 
 def _group(x: Quantized, name: str, columnwise: bool, compact: bool, inverse: bool) -> Tensor:
-    scales, real = getattr(x, _FIELDS[columnwise]), _plain_shape(x, columnwise, compact)
+    scales, real = getattr(x, _FIELDS[int(columnwise)]), _plain_shape(x, columnwise, compact)
     if inverse:
         scales = _job(scales, name, _plain_shape(x, columnwise, False), True).scales
         shape = real

@@ -10,6 +10,7 @@ class Tile(NamedTuple):
     rows: int  # At most a chunk
     cols: int
     warps: int
+    run: int = 1  # Adjacent rows in one thread
 
 
 LONGEST_HELD_ROW = 16384
@@ -21,11 +22,11 @@ CASTS = {
     (ROW, False): Tile(16, 256, 4),
     (ROW, True): Tile(128, 64, 4),
     (BLOCK, False): Tile(32, 128, 4),
-    (BLOCK, True): Tile(128, 128, 8),
+    (BLOCK, True): Tile(128, 128, 8, 8),
     (SQUARE, False): Tile(128, 128, 8),
-    (SQUARE, True): Tile(128, 128, 8),
+    (SQUARE, True): Tile(128, 128, 8, 8),
     (MX, False): Tile(32, 256, 4),
-    (MX, True): Tile(64, 128, 4),
+    (MX, True): Tile(128, 64, 4, 8),
 }
 MEASURES = {TENSOR: Tile(32, 256, 4), ROW: Tile(64, 256, 8)}
 

@@ -13,7 +13,7 @@ _SMALLEST_POWER = tl.constexpr(0x00400000)  # The bits of 2^-127, which is subno
 
 @triton.jit
 def bits(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.int32, bitcast=True)
+    return tl.cast(x, tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -38,18 +38,24 @@ def infinity_as_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_to(x: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """What `to_fp8` gives, but still in fp32."""
+    size = tl.minimum(tl.abs(x), largest(FP8))
+    # A sum with this power of two has its last bit where FP8 has.
+    exponent = tl.maximum(bits(size) & _EXPONENT, (128 - FP8.exponent_bias) << 23)
+    big = from_bits(exponent + ((23 - FP8.fp_mantissa_width) << 23))
+    rounded = from_bits(bits(size + big - big) | (bits(x) >> 31 << 31))
+    return tl.where(x == x, rounded, float("nan"))
+
+
+@triton.jit
 def to_fp8(x: tl.tensor, FP8: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """Rounds to nearest even, and saturates. NATIVE says that the GPU's own cast does just that.
 
     Elsewhere it rounds twice or overflows, so it is given values that it keeps as they are.
     """
     if not NATIVE:
-        size = tl.minimum(tl.abs(x), largest(FP8))
-        # A sum with this power of two has its last bit where FP8 has.
-        exponent = tl.maximum(bits(size) & _EXPONENT, (128 - FP8.exponent_bias) << 23)
-        big = from_bits(exponent + ((23 - FP8.fp_mantissa_width) << 23))
-        rounded = from_bits(bits(size + big - big) | (bits(x) >> 31 << 31))
-        x = tl.where(x == x, rounded, float("nan"))
+        x = rounded_to(x, FP8)
     return x.to(FP8)
 
 
@@ -67,7 +73,6 @@ def scale_for(amax: tl.tensor, rule: tl.tuple, POWER_OF_2: tl.constexpr) -> tl.t
     if POWER_OF_2:
         # Subtracting floats as integers gives the exponent of their quotient.
         difference = tl.minimum(bits(target) - bits(amax), 127 << 23)
-        difference = tl.where(bits(amax) < 1 << 23, 127 << 23, difference)
         power = (difference + (127 << 23)) & _EXPONENT
         scale, inverse = from_bits(power), _reciprocal_of_power(power)
     else:
@@ -81,8 +86,9 @@ def scale_for(amax: tl.tensor, rule: tl.tuple, POWER_OF_2: tl.constexpr) -> tl.t
 def mx_scale_for(amax: tl.tensor, FP8: tl.constexpr) -> tl.tuple:
     """(scale, the inverse as E8M0). That is rounded up, so that no value is clipped."""
     needed = bits(amax * tl.div_rn(1.0, largest(FP8)))
-    exponent = tl.where(needed > _SMALLEST_POWER, tl.minimum((needed + 0x7FFFFF) >> 23, 254), 0)
-    return _reciprocal_of_power(exponent << 23), exponent.to(tl.uint8)
+    power = tl.minimum(needed + 0x7FFFFF, _EXPONENT - 1) & _EXPONENT
+    power = tl.where(needed > _SMALLEST_POWER, power, 0)
+    return _reciprocal_of_power(power), (power >> 23).to(tl.uint8)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from steadfuse.ops.quant.kernels.cast import amax_of, bits, infinity_as_nan, scale_for
-from steadfuse.ops.quant.kernels.places import ROW, TENSOR, locate, scale_window, window
+from steadfuse.ops.quant.kernels.places import ROW, TENSOR, dealt, locate, scale_window, window
 
 
 @triton.jit
@@ -13,12 +13,19 @@ def read(
     place: tl.tuple,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    RUN: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGN: tl.constexpr,
     KEEP_OVERFLOW: tl.constexpr,
 ) -> tl.tensor:
-    pointers, inside = window(x, place[0], place[2], place[3], ROWS, COLS, DENSE, ALIGN)
+    """A tile in fp32.
+
+    Triton spreads adjacent rows over threads. They are read in such an order that each thread gets
+    a RUN of them instead, so that most steps of a maximum down a column stay in its registers.
+    """
+    pointers, inside = window(x, place[0], place[2], place[3], ROWS, COLS, DENSE, ALIGN, RUN)
     values = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+    values = dealt(values, ROWS // RUN)
     if KEEP_OVERFLOW:
         values = infinity_as_nan(values)
     return values
@@ -56,6 +63,7 @@ def measure_kernel(
     KIND: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    RUN: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGN: tl.constexpr,
     KEEP_OVERFLOW: tl.constexpr,
@@ -70,7 +78,7 @@ def measure_kernel(
         if given_ptr is not None:
             unknown = (tl.load(given_ptr + place[5]) > 0) == 0
         if unknown:
-            values = read(x, place, ROWS, COLS, DENSE, ALIGN, KEEP_OVERFLOW)
+            values = read(x, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
             if KIND == TENSOR:
                 raise_to(rowwise[0] + place[5], amax_of(values, None), None)
             else:

@@ -52,14 +52,17 @@ def window(
     COLS: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGN: tl.constexpr,
+    RUN: tl.constexpr = 1,
 ) -> tl.tuple:
     """(pointers, mask) of the part of `matrix` from (row, column).
 
     DENSE is the axis whose stride is known to be 1, or None. ALIGN divides the columns and the row
-    stride.
+    stride. With a RUN, the rows are dealt out: 8 rows in runs of 4 come as 0 4 1 5 2 6 3 7.
     """
     ptr, n_rows, n_cols, row_stride, col_stride = matrix
     rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    if RUN > 1:
+        rows = rows % (ROWS // RUN) * RUN + rows // (ROWS // RUN)
     inside = rows < _count(n_rows - row, most_rows)
     inside &= cols < _count(n_cols - column, COLS) // ALIGN * ALIGN
     if DENSE == 0:
@@ -74,6 +77,12 @@ def window(
 
 
 @triton.jit
+def dealt(x: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """x's rows in the order of a `window` with this RUN. A RUN of x's rows over RUN undoes it."""
+    return x.reshape(x.shape[0] // RUN, RUN, x.shape[1]).permute(1, 0, 2).reshape(x.shape)
+
+
+@triton.jit
 def data_window(
     data: tl.tuple,
     place: tl.tuple,
@@ -82,12 +91,13 @@ def data_window(
     COLUMNWISE: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGN: tl.constexpr,
+    RUN: tl.constexpr = 1,
 ) -> tl.tuple:
     """Of a usage's values. ROWS and COLS are the tile's, in that usage."""
     if COLUMNWISE:
         result = window(data, place[2], place[1], ROWS, ROWS, COLS, DENSE, ALIGN)
     else:
-        result = window(data, place[0], place[2], place[4], ROWS, COLS, DENSE, ALIGN)
+        result = window(data, place[0], place[2], place[4], ROWS, COLS, DENSE, ALIGN, RUN)
     return result
 
 

@@ -10,6 +10,7 @@ from steadfuse.ops.quant.kernels.places import (
     ROW,
     SQUARE,
     data_window,
+    dealt,
     locate,
     scale_window,
     window,
@@ -28,6 +29,7 @@ def write_usage(
     POWER_OF_2: tl.constexpr,
     SWIZZLED: tl.constexpr,
     NATIVE: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """Casts and stores a tile of one usage, which is (values, scales).
 
@@ -52,8 +54,10 @@ def write_usage(
             scale, inverse = cast.scale_for(amax, rule, POWER_OF_2)
         tl.store(at, inverse, mask=real)
         x = cast.times_blocks(x, scale)
-    pointers, inside = data_window(data, place, ROWS, COLS, COLUMNWISE, 1, 16)
-    tl.store(pointers, cast.to_fp8(x, FP8, NATIVE), mask=inside)
+    # A thread reads as many columns as it writes. With fewer, it has more rows for each scale.
+    VECTOR: tl.constexpr = 8 if RUN > 1 else 16
+    pointers, inside = data_window(data, place, ROWS, COLS, COLUMNWISE, 1, VECTOR, RUN)
+    tl.store(pointers, dealt(cast.to_fp8(x, FP8, NATIVE), RUN), mask=inside)
 
 
 @triton.jit
@@ -73,15 +77,18 @@ def quantize_kernel(
     NATIVE: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    RUN: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGN: tl.constexpr,
     KEEP_OVERFLOW: tl.constexpr,
 ) -> None:
     """`sums` gets a row of column sums from each row of tiles."""
     place = locate(tl.program_id(0), across, table_ptr, ROWS, COLS)
-    values = read(x, place, ROWS, COLS, DENSE, ALIGN, KEEP_OVERFLOW)
+    values = read(x, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
     if rowwise is not None:
-        write_usage(values, rowwise, place, rule, False, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE)
+        write_usage(
+            values, rowwise, place, rule, False, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, RUN
+        )
     if sums is not None:
         pointers, inside = window(sums, place[1] // ROWS, place[2], 1, 1, COLS, 1, 1)
         tl.store(pointers, tl.sum(values, 0, keep_dims=True), mask=inside)
@@ -90,7 +97,7 @@ def quantize_kernel(
     if columnwise is not None:
         turned = tl.trans(values)
         write_usage(
-            turned, columnwise, place, rule, True, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE
+            turned, columnwise, place, rule, True, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, 1
         )
 
 
