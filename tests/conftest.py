@@ -60,7 +60,8 @@ def _interpret_as_a_gpu_runs():
         if (source, target) == (tl.float32, tl.bfloat16):
             return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
         if (source, target) == (tl.bfloat16, tl.float32):
-            return torch.tensor(values).view(torch.bfloat16).float().numpy()
+            wide = torch.tensor(values).view(torch.bfloat16).float()
+            return wide.where(~wide.isnan(), torch.nan).numpy()  # nanmax trips on signalling ones.
         return convert(values, source, target, mode)
 
     splat = interpreter.InterpreterBuilder.create_splat
