@@ -37,6 +37,12 @@ def test_multi_tensor(tmp_path):
     assert run_example("docs/multi-tensor.md", tmp_path)["norm"] == 2
 
 
+@pytest.mark.uninterpreted
+def test_quantization_and_linear(tmp_path):
+    assert 0.02 < run_example("docs/quantization.md", tmp_path)["error"] < 0.03
+    assert run_example("docs/linear.md", tmp_path)["layer"].weight.grad.any()
+
+
 def test_adding_an_op(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(registry, "OPS", registry.Registry("manual"))
