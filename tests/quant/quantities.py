@@ -71,6 +71,6 @@ def by_reference(function, *args, **kwargs):
 
         return call
 
-    stand_ins = {name: stand_in(name) for name in ("quantize", "dequantize", "swizzle")}
-    with mock.patch.multiple(planned, **stand_ins):
+    stand_ins = {name: stand_in(name) for name in ("dequantize", "swizzle")}
+    with mock.patch.multiple(planned, _quantize=stand_in("quantize"), **stand_ins):
         return function(*args, **kwargs)

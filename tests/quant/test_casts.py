@@ -47,8 +47,8 @@ def boundaries(dtype):
 def test_rounds_to_nearest_even_and_saturates(role):
     dtype = FORMATS[role == "gradient"]
     x, expected = boundaries(dtype)
-    one = torch.ones(1, device=DEVICE)
-    got = quant.quantize(x.to(DEVICE), quant.DelayedScaling(), role=role, scale=one).data
+    amax = torch.tensor([torch.finfo(dtype).max], device=DEVICE)  # For a scale of 1
+    got = quant.quantize(x.to(DEVICE), quant.DelayedScaling(), role=role, amax=amax).data
     assert got.dtype == dtype
     assert_same_bits(got.float(), expected)
     assert torch.equal(got.float().signbit().cpu()[0, :-1], x.signbit()[0, :-1])
@@ -66,7 +66,15 @@ def test_other_gpus_and_formats_round_alike(fp8):
         tl.store(at, ROUND(tl.load(at), FP8))
 
     x, expected = boundaries(FORMATS[fp8])
-    args = (x, None, torch.ones(1), True, False, False, *Cast(TENSOR, fp8))
+    args = (
+        x,
+        None,
+        torch.tensor([torch.finfo(FORMATS[fp8]).max]),
+        True,
+        False,
+        False,
+        *Cast(TENSOR, fp8),
+    )
     assert_same_bits(reference.quantize(*args)[0].float()[:, : x.shape[1]], expected)
     values = torch.nn.functional.pad(x, (0, 2048 - x.shape[1])).to(DEVICE)
     kernel[1,](values, rounded_to, [tl.float8e4nv, tl.float8e5, tl.float8e4b8, tl.float8e5b16][fp8])
@@ -148,7 +156,7 @@ def test_the_kernels_give_the_bits_of_the_reference(data):
         )
     if isinstance(recipe, quant.DelayedScaling) and pick(True, False):
         members = len(options.get("splits", [0]))
-        options["scale"] = torch.tensor([pick(3.7, 0.0) for _ in range(members)], device=DEVICE)
+        options["amax"] = torch.tensor([pick(3.7, 0.0) for _ in range(members)], device=DEVICE)
     got = quant.quantize(x, recipe, **options)
     assert_same_tensors(got, by_reference(quant.quantize, x, recipe, **options))
     usage = dict(dtype=pick(*FLOATS), columnwise=columnwise and pick(True, False))
@@ -213,9 +221,9 @@ def test_the_bias_gradient_is_of_the_values_before_the_cast(recipe, dtype):
     )
 
 
-def test_a_given_scale_is_used_and_the_amax_still_measured():
-    scale = torch.tensor([64.0], device=DEVICE)
-    got = quant.quantize(row(1, -10), quant.DelayedScaling(), scale=scale)
+def test_a_given_amax_is_used_and_the_true_one_still_measured():
+    amax = torch.tensor([7.0], device=DEVICE)
+    got = quant.quantize(row(1, -10), quant.DelayedScaling(), amax=amax)
     assert (got.data.float().tolist(), got.scales.item()) == ([[64, -448]], 1 / 64)
     assert got.amax.tolist() == [10]
 
@@ -245,8 +253,8 @@ def test_more_than_2_to_the_31_elements(recipe):
         (lambda x: quant.quantize(x, quant.MXFP8(), role="dy"), ValueError, "role .* 'dy'"),
         (lambda x: quant.quantize(x, quant.MXFP8(), rowwise=False), ValueError, "must be True"),
         (lambda x: quant.quantize(x, RECIPES["block"], swizzle=True), ValueError, "for MXFP8"),
-        (lambda x: quant.quantize(x, quant.MXFP8(), scale=x), ValueError, "for DelayedScaling"),
-        (lambda x: quant.quantize(x, RECIPES["delayed"], scale=x), ValueError, r"scale .* \[1\]"),
+        (lambda x: quant.quantize(x, quant.MXFP8(), amax=x), ValueError, "for DelayedScaling"),
+        (lambda x: quant.quantize(x, RECIPES["delayed"], amax=x), ValueError, r"amax .* \[1\]"),
         (lambda x: quant.quantize(x, quant.MXFP8(), splits=[3, 2]), ValueError, "at most 4"),
         (lambda x: quant.quantize(x, quant.MXFP8(), splits=x[0]), TypeError, "splits .* int32"),
         (

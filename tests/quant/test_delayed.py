@@ -26,20 +26,21 @@ def steps_taken(module):
 @pytest.mark.parametrize(
     ("options", "scales"),
     [
-        ({}, [0, 64, 16, 16, 16, 64, 64, 64]),
-        ({"margin": 1}, [0, 32, 8, 8, 8, 32, 32, 32]),
-        ({"amax_compute_algo": "most_recent"}, [0, 64, 16, 64, 64, 128, 128, 128]),
+        ({}, [448, 64, 16, 16, 16, 64, 128, 128, 128]),
+        ({"margin": 1}, [224, 32, 8, 8, 8, 32, 64, 64, 64]),
+        ({"amax_compute_algo": "most_recent"}, [448, 64, 16, 64, 64, 128, 128, 128, 128]),
     ],
 )
 def test_the_scale_follows_the_history(options, scales):
-    history = sf.nn.AmaxHistory(
-        DelayedScaling(amax_history_len=3, **options), ["input"], device=DEVICE
-    )
-    for amax, scale in zip([0, 7, 28, 7, 0, 3.5, torch.inf, 0], scales, strict=True):
+    recipe = DelayedScaling(amax_history_len=3, **options)
+    history = sf.nn.AmaxHistory(recipe)
+    for amax, scale in zip([0, 7, 28, 7, 0, 3.5, torch.inf, torch.nan, 0], scales, strict=True):
         history.advance(torch.tensor([amax], device=DEVICE))
-        if amax == 3.5 and "amax_compute_algo" not in options:
+        if amax == 3.5:
             assert history.amax_history.flatten().tolist() == [0, 0, 3.5]
-        assert history.scale.item() == scale
+        assert 1 / sf.quant.quantize(
+            full(1), recipe, amax=history.amax[0]
+        ).scales.item() == pytest.approx(scale)
 
 
 def test_a_layer_advances_once_after_backward():
@@ -47,11 +48,11 @@ def test_a_layer_advances_once_after_backward():
     y = module(full(7)) + module(full(14))
     with torch.no_grad():
         module(full(1000))
-    assert not module.scaling.scale.any()
+    assert not module.scaling.amax.any()
     y.backward(full(3.5, 40))
     weight = module.weight.abs().max().float().item()
     assert module.scaling.amax_history.tolist() == [[0] * 3] * 3 + [[14, weight, 3.5]]
-    assert module.scaling.scale.tolist() == pytest.approx([32, 448 / weight, 16384])
+    assert module.scaling.amax.tolist() == [14, weight, 3.5]
 
 
 def test_the_first_step_is_measured_and_the_next_is_not():
@@ -79,20 +80,56 @@ def test_checkpointing_changes_nothing_even_for_a_layer_used_twice(reentrant):
     assert steps_taken(kept) == 3
 
 
+@pytest.mark.uninterpreted
+def test_compiled_eager_and_recomputed_calls_share_one_step():
+    torch.compiler.reset()
+    plain, module = layer(RECIPE, n=48), layer(RECIPE, n=48)
+    compiled = torch.compile(module, backend="aot_eager")
+
+    def twice(x):
+        for _ in range(2):
+            x = checkpoint(compiled, x, use_reentrant=True)
+        return x
+
+    for size in (1, 3, 2):
+        x = size * randn(20, 48, dtype=torch.bfloat16)
+        assert_identical(step(module, x, twice), step(plain, x, lambda x: plain(plain(x))))
+    step(module, x, lambda x: module(compiled(x)))
+    step(plain, x, lambda x: plain(plain(x)))
+    assert_identical(module.state_dict(), plain.state_dict())
+
+
+def test_a_frozen_layer_measures_its_input():
+    module, x = layer(RECIPE), randn(20, 48, dtype=torch.bfloat16)
+    step(module, x)
+    module.weight.requires_grad_(False)
+    assert_identical(module(8 * x), layer(CurrentScaling())(8 * x))
+
+
+def test_saved_state_serves_another_format_and_margin():
+    module, x = layer(RECIPE), randn(20, 48, dtype=torch.bfloat16)
+    step(module, x)
+    other, fresh = (layer(DelayedScaling(fp8_format="e4m3", margin=2)) for _ in range(2))
+    other.load_state_dict(module.state_dict())
+    assert_identical(step(other, x), step(fresh, x))
+    with pytest.raises(RuntimeError, match=r"scaling.amax and its history must be \[3\]"):
+        other.load_state_dict(module.state_dict() | {"scaling.amax": torch.ones(2)})
+
+
 def test_a_failed_backward_pass_leaves_no_trace():
     module, x = layer(RECIPE), full(1000).requires_grad_()
     x.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError) as failure:
         module(x).sum().backward()
     step(module, full(7))
-    assert (module.scaling.scale[0].item(), steps_taken(module)) == (64, 1), failure
+    assert (module.scaling.amax[0].item(), steps_taken(module)) == (7, 1), failure
 
 
 def test_state_stays_fp32_and_resumes_bit_for_bit():
     module, file = layer(RECIPE, dtype=torch.float32), io.BytesIO()
     step(module, randn(20, 48))
-    before = module.scaling.scale.clone()
-    assert_identical(module.half().bfloat16().scaling.scale, before)
+    before = module.scaling.amax.clone()
+    assert_identical(module.half().bfloat16().scaling.amax, before)
     torch.save(module.state_dict(), file)
     file.seek(0)
     resumed = layer(RECIPE)
@@ -120,18 +157,23 @@ def test_another_recipe_or_a_plain_checkpoint_resets_the_state():
     assert steps_taken(module) == 0
     step(module, full(1))
     module.load_state_dict(layer(None).state_dict())
-    assert (steps_taken(module), module.scaling.scale.tolist()) == (0, [0, 0, 0])
+    assert (steps_taken(module), module.scaling.amax.tolist()) == (0, [0, 0, 0])
     module.recipe = None
     assert list(module.state_dict()) == ["weight", "bias"]
 
 
-@pytest.mark.parametrize("assign", [False, True])
-def test_built_on_the_meta_device(assign):
+@pytest.mark.parametrize("way", ["to_empty", "assign", "attributes"])
+def test_built_on_the_meta_device(way):
     with torch.device("meta"):
         module = sf.nn.Linear(48, 40, recipe=RECIPE, dtype=torch.bfloat16)
-    if not assign:
+    source = layer(None)
+    if way == "to_empty":
         assert not module.to_empty(device=DEVICE).scaling.amax_history.any()
-    module.load_state_dict(layer(None).state_dict(), assign=assign)
+    if way == "attributes":
+        module.weight, module.bias = source.weight, source.bias
+        torch.inference_mode()(module)(full(1))
+    else:
+        module.load_state_dict(source.state_dict(), assign=way == "assign")
     assert_identical(step(module, full(1)), step(layer(RECIPE), full(1)))
 
 
@@ -139,7 +181,11 @@ def _rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     layers = [layer(RECIPE, amax_reduction_group=g) for g in (dist.group.WORLD, None) * 2]
     sum(module(full(7 << rank)) for module in layers).sum().backward()
-    assert [module.scaling.scale[0].item() for module in layers] == [32, 64 >> rank] * 2
+    assert [module.scaling.amax[0].item() for module in layers] == [14, 7 << rank] * 2
+    wrapped = torch.nn.parallel.DistributedDataParallel(layer(RECIPE))
+    for _ in range(2):  # DDP leaves each rank its own.
+        wrapped(full(7 << rank)).sum().backward()
+    assert wrapped.module.scaling.amax_history[2:, 0].tolist() == [7 << rank] * 2
     dist.destroy_process_group()
 
 

@@ -19,8 +19,8 @@ CURRENT = RECIPES["current"]
 BF16 = torch.bfloat16
 
 
-def exact_products(recipe, x, weight, bias, dy):
-    """In fp64, from the reference's quantized values."""
+def exact_factors(recipe, x, weight, bias, dy):
+    """Of y, dx, dw and db: the reference's quantized values, in fp64."""
 
     def usages(tensor, role):
         quantized = quant.quantize(tensor.detach(), recipe, role=role, columnwise=True)
@@ -29,7 +29,9 @@ def exact_products(recipe, x, weight, bias, dy):
     xs, ws, dys = (
         by_reference(usages, *pair) for pair in [(x, "input"), (weight, "weight"), (dy, "gradient")]
     )
-    return [xs[0] @ ws[0].T + bias, dys[0] @ ws[1], dys[1].T @ xs[1], dy.double().sum(0)]
+    ones = torch.ones_like(dys[0][:, :1])
+    with_bias = torch.cat([xs[0], ones], 1), torch.cat([ws[0].T, bias[None]])
+    return [with_bias, (dys[0], ws[1]), (dys[1].T, xs[1]), (ones[:, 0], dy.double())]
 
 
 def check_products(recipe, m, k, n, dtype):
@@ -38,10 +40,13 @@ def check_products(recipe, m, k, n, dtype):
     x, dy = (awkward(m, size, torch.float32, False, spread=2).to(dtype) for size in (k, n))
     module.weight.data = awkward(n, k, torch.float32, False, spread=2).to(dtype) / 64
     got = step(module, x, dy=dy)
-    expected = exact_products(recipe, x, module.weight, module.bias, dy)
-    for name, a, b in zip(["y", "dx", "dw", "db"], got, expected, strict=True):
-        assert (a.shape, a.dtype, a.is_contiguous()) == (b.shape, dtype, True), name
-        assert error(a, b) < 6e-3, name
+    factors = exact_factors(recipe, x, module.weight, module.bias, dy)
+    for name, ours, (a, b) in zip(["y", "dx", "dw", "db"], got, factors, strict=True):
+        exact = a @ b
+        assert (ours.shape, ours.dtype, ours.is_contiguous()) == (exact.shape, dtype, True), name
+        # Where a few sums happen to cancel, their terms set the error.
+        size = max(exact.norm(), (a.square() @ b.square()).sum().sqrt())
+        assert (ours - exact).norm() < (6e-3 if exact.numel() > 100 else 1.5e-2) * size, name
 
 
 @settings(max_examples=30)
@@ -158,7 +163,7 @@ def test_new_weights_are_used_at_once(recipe):
 def test_microbatches_share_the_weight_only_when_told(recipe):
     module, x = layer(recipe, bias=False), randn(5, 48, dtype=BF16)
     expected = step(layer(recipe, bias=False), x)
-    with torch.no_grad():
+    with torch.inference_mode():
         module(x, is_first_microbatch=True)  # Makes no columnwise usage
     assert_identical(step(module, x, lambda x: module(x, is_first_microbatch=False)), expected)
     assert len(casts(lambda: step(module, x, lambda x: module(x, False)))) == 2
@@ -188,6 +193,18 @@ def test_main_grad(recipe):
     assert not step(module, x)[2].any()
     assert module.weight.grad_added_to_main_grad
     assert error(main_grad, 2 * dw) < 0.05
+
+
+@pytest.mark.parametrize("recipe", [None, CURRENT])
+def test_main_grad_gets_nothing_from_a_pass_for_the_input_alone(recipe):
+    module, x = layer(recipe, fuse_wgrad_accumulation=True), randn(20, 48, dtype=BF16)
+    main_grad = module.weight.main_grad = torch.zeros(40, 48, device=DEVICE)
+    y = module(x.requires_grad_())
+    torch.autograd.grad(y, x, incoming(y), retain_graph=True)
+    y.backward(incoming(y), inputs=[x], retain_graph=True)
+    assert not main_grad.any()
+    y.backward(incoming(y), inputs=[module.weight])
+    assert error(main_grad, step(layer(recipe), x)[2]) < 4e-3
 
 
 @every_recipe

@@ -20,7 +20,7 @@ def everything(recipe, x, splits=None):
     """Calls every op that the recipe has, and gives all results."""
     options = dict(role="gradient", columnwise=True, bias_gradient=True, splits=splits)
     if isinstance(recipe, quant.DelayedScaling):
-        options["scale"] = torch.ones(1 if splits is None else len(splits), device=x.device)
+        options["amax"] = torch.ones(1 if splits is None else len(splits), device=x.device)
     quantized = quant.quantize(x, recipe, **options)
     if isinstance(recipe, quant.MXFP8):
         quantized = quant.unswizzle_scales(quant.swizzle_scales(quantized))

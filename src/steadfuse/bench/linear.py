@@ -19,25 +19,28 @@ def cases(device: torch.device) -> Iterator[Case]:
     sizes = [(16384, 4096, 14336), (15001, 2880, 5760), (16384, 2048, 2048)]
     sizes += [(m, 4096, 14336) for m in (4096, 1024, 256)]
     sizes += [(m, 4096, 4096) for m in (8192, 4096, 2048)] + [(16384, 1024, 1024), (256, 256, 256)]
-    for i, (m, k, n) in enumerate(sizes if device.type == "cuda" else [(40, 48, 64)]):
-        yield Case(f"{m} x {k} x {n}", partial(_work, m, k, n, i == 0, device), flops=6 * m * k * n)
+    sizes = sizes if device.type == "cuda" else [(40, 48, 64)]
+    for (m, k, n), bias in [(sizes[0], True), *((size, False) for size in sizes)]:
+        work = partial(_work, (m, k, n), bias, (m, k, n) == sizes[0] and not bias, device)
+        yield Case(f"{m} x {k} x {n}{' bias' * bias}", work, flops=6 * m * k * n)
 
 
-def _work(m: int, k: int, n: int, with_torchao: bool, device: torch.device) -> Work:
-    x, dy = (torch.randn(m, size, dtype=torch.bfloat16, device=device) for size in (k, n))
+def _work(size: tuple[int, int, int], bias: bool, with_torchao: bool, device: torch.device) -> Work:
+    m, k, n = size
+    x, dy = (torch.randn(m, cols, dtype=torch.bfloat16, device=device) for cols in (k, n))
     x.requires_grad_()
-    plain = torch.nn.Linear(k, n, False, device, torch.bfloat16)
+    plain = torch.nn.Linear(k, n, bias, device, torch.bfloat16)
 
     def step(layer: Callable[[Tensor], Tensor]) -> Callable[[], Any]:
         def call() -> Any:
             y = layer(x)
-            return y, *torch.autograd.grad(y, (x, plain.weight), dy)
+            return y, *torch.autograd.grad(y, (x, *plain.parameters()), dy)
 
         return call
 
     def ours(name: str) -> Callable[[], Any]:
-        layer = Linear(k, n, False, device, torch.bfloat16, recipe=NAMED[name])
-        layer.weight = plain.weight
+        layer = Linear(k, n, bias, device, torch.bfloat16, recipe=NAMED[name])
+        layer.weight, layer.bias = plain.weight, plain.bias
         return step(layer)
 
     def torchao() -> Callable[[], Any]:

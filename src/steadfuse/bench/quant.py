@@ -56,7 +56,7 @@ def _work(name: str, both: bool, shape: tuple[int, int], extra: str, device: tor
     recipe, role, _ = _CASTS[name]
     options: dict[str, Any] = {"role": role, "columnwise": both} | ({extra: True} if extra else {})
     if name == "delayed":
-        options["scale"] = torch.full((1,), 64.0, device=device)
+        options["amax"] = torch.full((1,), 7.0, device=device)
     if extra == "splits":
         options["splits"] = torch.randint(32, (shape[0],), device=device).bincount(minlength=32)
 

@@ -1,15 +1,15 @@
 """The state of delayed scaling, as a module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from steadfuse.nn.choices import one_of
 from steadfuse.ops.quant import delayed
-from steadfuse.ops.quant.hardware import uses_fnuz
-from steadfuse.ops.quant.recipes import ROLES, DelayedScaling
+from steadfuse.ops.quant.recipes import DelayedScaling
+
+_KEYS = ("amax", "amax_history")
 
 
 def group_name(group: Any) -> str:
@@ -20,74 +20,81 @@ def group_name(group: Any) -> str:
 
 
 class AmaxHistory(torch.nn.Module):
-    """The scales of some tensors under `DelayedScaling`, and the amaxes that they come from.
+    """What `DelayedScaling` remembers of some tensors: their amaxes, and the one to scale each by.
 
-    Both buffers stay in fp32 whatever the module is cast to. A scale is 0 until its first amax.
+    Both are in the state dict, and stay fp32 whatever the module is cast to. They are not buffers,
+    which DDP would overwrite with those of rank 0.
 
     Args:
-        roles: One for each tensor, as in `quantize`.
+        tensors: How many.
         amax_reduction_group: Ranks that take the largest of their amaxes, and so share scales.
     """
-
-    scale: Tensor
-    amax_history: Tensor
 
     def __init__(
         self,
         recipe: DelayedScaling,
-        roles: Sequence[str] = ROLES,
+        tensors: int = 1,
         amax_reduction_group: Any = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(recipe, DelayedScaling):
             raise TypeError(f"recipe must be a DelayedScaling, got {recipe!r}")
+        if not isinstance(tensors, int) or tensors < 1:
+            raise ValueError(f"tensors must be a whole number from 1, got {tensors!r}")
         self.recipe, self.group = recipe, group_name(amax_reduction_group)
-        self._roles = [ROLES.index(one_of("a role", role, ROLES)) for role in roles]
-        shapes = {"scale": (len(roles),), "amax_history": (recipe.amax_history_len, len(roles))}
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float32, device=device))
+        self.amax = torch.zeros(tensors, dtype=torch.float32, device=device)
+        self.amax_history = self.amax.new_zeros(recipe.amax_history_len, tensors)
 
     def reset_parameters(self) -> None:
-        self.scale.zero_()
+        self.amax.zero_()
         self.amax_history.zero_()
 
-    def state(self) -> delayed.State:
-        recipe, scale = self.recipe, self.scale
-        fnuz = uses_fnuz(scale.device)
-        formats = [recipe.cast(role, fnuz).fp8 for role in self._roles]
-        most_recent = recipe.amax_compute_algo == "most_recent"
-        return delayed.State(
-            self.amax_history, scale, formats, recipe.margin, most_recent, self.group
-        )
+    def state(self, device: torch.device) -> delayed.State:
+        """Moves it there first, since FSDP and others move only parameters and buffers."""
+        if self.amax.device != device:
+            with torch.inference_mode(False):
+                self.amax, self.amax_history = (
+                    torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
+                    for x in (self.amax, self.amax_history)
+                )
+        most_recent = self.recipe.amax_compute_algo == "most_recent"
+        return delayed.State(self.amax_history, self.amax, most_recent, self.group)
 
     def advance(self, amax: Tensor) -> None:
         """Ends a step in which the tensors had these amaxes. A `Linear` does so by itself."""
-        scale = self.scale
-        if not isinstance(amax, Tensor) or (amax.shape, amax.device) != (scale.shape, scale.device):
-            raise ValueError(f"amax must be {list(scale.shape)} on {scale.device}, got {amax!r}")
-        delayed.advance([(self.state(), [amax.float()])])
+        if not isinstance(amax, Tensor) or amax.shape != self.amax.shape:
+            raise ValueError(
+                f"amax must be a tensor of shape {list(self.amax.shape)}, got {amax!r}"
+            )
+        delayed.advance([(self.state(amax.device), [amax.float()])])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keeping_fp32(old: Tensor) -> Tensor:
-            new = fn(old)
-            if old.is_meta:  # What `to_empty` gives would be taken for scales.
-                return torch.zeros_like(new, dtype=torch.float32)
-            return new if new.dtype == torch.float32 else old.to(new.device)
+        self.state(fn(self.amax).device)
+        return self
 
-        return super()._apply(keeping_fp32, recurse)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: getattr(self, key) for key in _KEYS})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        names = prefix + "scale", prefix + "amax_history"
-        if not any(name in state for name in names):
+        """Of a history of another length, the newest steps are kept."""
+        amax, history = (state.get(prefix + key) for key in _KEYS)
+        if amax is None and history is None:
             return
-        history = state.get(names[1])
-        if isinstance(history, Tensor) and history.dim() == 2 and len(history):
-            # Of another length, the newest steps are kept.
-            fitted = history.new_zeros(len(self.amax_history), history.shape[1])
-            kept = min(len(history), len(fitted)) - 1
-            fitted[len(fitted) - kept :] = history[len(history) - kept :]
-            state[names[1]] = fitted
-        super()._load_from_state_dict(state, prefix, *args)
-        for name, buffer in self.named_buffers():
-            setattr(self, name, buffer.float())
+        shapes = [list(x.shape) if isinstance(x, Tensor) else None for x in (amax, history)]
+        if not (isinstance(amax, Tensor) and isinstance(history, Tensor)) or not (
+            amax.shape == history.shape[1:] == self.amax.shape and len(history)
+        ):
+            errors, n = args[-1], len(self.amax)
+            errors.append(
+                f"{prefix}amax and its history must be [{n}] and [steps, {n}], got {shapes}"
+            )
+            return
+        if self.amax.is_meta:
+            self.state(amax.device)
+        kept = min(len(history), len(self.amax_history)) - 1
+        newest = history[len(history) - kept :]
+        self.amax_history.copy_(
+            torch.nn.functional.pad(newest, (0, 0, len(self.amax_history) - kept, 0))
+        )
+        self.amax.copy_(amax)

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from steadfuse.nn.amax_history import AmaxHistory, group_name
-from steadfuse.ops.linear.ops import Settings, Usages, linear, quantize_weight
-from steadfuse.ops.quant.recipes import DelayedScaling, Recipe, require_recipe
+from steadfuse.ops.linear.ops import Settings, casts_for, linear, quantize_weight
+from steadfuse.ops.quant import delayed
+from steadfuse.ops.quant.planned import Results
+from steadfuse.ops.quant.recipes import ROLES, DelayedScaling, Recipe, require_recipe
 
 # It writes to an attribute of the weight from the backward pass, which no graph can hold.
 _uncompiled_linear = _disable_dynamo(linear)
@@ -28,7 +30,8 @@ class Linear(torch.nn.Linear):
     """
 
     _recipe: Recipe | None = None
-    _cached: Usages | None = None
+    _cached: Results | None = None
+    _cached_for_training = False
     scaling: AmaxHistory | None
 
     def __init__(
@@ -54,8 +57,18 @@ class Linear(torch.nn.Linear):
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.save_quantized_weight = save_quantized_weight
         self.return_bias = return_bias
-        self._group = group_name(amax_reduction_group)
+        self.amax_reduction_group = amax_reduction_group
         self.recipe = recipe
+
+    @property
+    def amax_reduction_group(self) -> Any:
+        return delayed.group_named(self._group)
+
+    @amax_reduction_group.setter
+    def amax_reduction_group(self, group: Any) -> None:
+        self._group = group_name(group)
+        if self.scaling is not None:
+            self.scaling.group = self._group
 
     @property
     def recipe(self) -> Recipe | None:
@@ -72,7 +85,7 @@ class Linear(torch.nn.Linear):
         del self.scaling
         self.scaling = None
         if isinstance(recipe, DelayedScaling):
-            self.scaling = AmaxHistory(recipe, device=self.weight.device)
+            self.scaling = AmaxHistory(recipe, len(ROLES), device=self.weight.device)
             self.scaling.group = self._group
 
     @torch.no_grad()
@@ -99,10 +112,14 @@ class Linear(torch.nn.Linear):
         if self._recipe is None and not accumulate:
             y = torch.nn.functional.linear(input, weight, bias)
         else:
-            state = None if self.scaling is None else self.scaling.state()
+            state = None if self.scaling is None else self.scaling.state(weight.device)
             overwrite = is_first_microbatch is True
             settings = Settings(
-                self._recipe, state, self.save_quantized_weight, accumulate, overwrite
+                casts_for(self._recipe, weight.device),
+                state,
+                self.save_quantized_weight,
+                accumulate,
+                overwrite,
             )
             cached = self._shared_weight(settings, is_first_microbatch)
             y = (_uncompiled_linear if accumulate else linear)(
@@ -110,15 +127,15 @@ class Linear(torch.nn.Linear):
             )
         return (y, self.bias) if self.return_bias else y
 
-    def _shared_weight(self, settings: Settings, first: bool | None) -> Usages | None:
+    def _shared_weight(self, settings: Settings, first: bool | None) -> Results | None:
         if first is None or self._recipe is None:
             if self._cached is not None:
                 self._cached = None
             return None
-        columnwise = torch.is_grad_enabled() and self.save_quantized_weight
-        cached = self._cached
-        if first or cached is None or (columnwise and cached.columnwise_data.dim() == 1):
-            self._cached = cached = quantize_weight(self.weight, settings, columnwise)
+        cached, training = self._cached, torch.is_grad_enabled()
+        if first or cached is None or (training and not self._cached_for_training):
+            cached = quantize_weight(self.weight, settings, training and self.save_quantized_weight)
+            self._cached, self._cached_for_training = cached, training
         return cached
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -134,7 +151,7 @@ class Linear(torch.nn.Linear):
                 del state[key]
         super()._load_from_state_dict(state, prefix, *args)
         if self.scaling is not None and not extras and prefix + "weight" in state:
-            self.scaling.to_empty(device=self.weight.device).reset_parameters()
+            self.scaling.reset_parameters()
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", recipe={self._recipe}" if self._recipe else "")

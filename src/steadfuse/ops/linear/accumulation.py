@@ -21,6 +21,14 @@ def main_grad_of(weight: Any) -> Tensor:
     return main_grad
 
 
+def is_asked_for(ctx: Any) -> bool:
+    """Whether this backward pass wants the weight's gradient, and not only the input's."""
+    try:
+        return torch._C._will_engine_execute_node(ctx.next_functions[1][0])
+    except RuntimeError:  # Its answer for a leaf that was named to `autograd.grad`
+        return True
+
+
 def accumulate(weight: Any, gradient: Tensor, overwrite: bool) -> Tensor | None:
     """Returns what autograd is to take as the weight's gradient."""
     main_grad = main_grad_of(weight)
@@ -54,7 +62,9 @@ class AccumulatingLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         need_x, _, need_bias = ctx.needs_input_grad[:3]
         dx = wide_product(dy, weight, dy.dtype) if need_x else None
-        dw = accumulate(ctx.weight, wide_product(dy.T, x, torch.float32), ctx.overwrite)
+        dw = None
+        if is_asked_for(ctx):
+            dw = accumulate(ctx.weight, wide_product(dy.T, x, torch.float32), ctx.overwrite)
         return dx, dw, dy.sum(0) if need_bias else None, None, None
 
 

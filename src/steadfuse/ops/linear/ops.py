@@ -16,45 +16,44 @@ from steadfuse.ops.linear.product import Operand, for_product, is_native, produc
 from steadfuse.ops.quant import delayed, planned
 from steadfuse.ops.quant.checks import require_float
 from steadfuse.ops.quant.hardware import uses_fnuz
-from steadfuse.ops.quant.kinds import TENSOR
-from steadfuse.ops.quant.recipes import Recipe
-
-_INPUT, _WEIGHT, _GRADIENT = range(3)
-
-
-class Usages(NamedTuple):
-    """The first results of the op that quantizes. What was not asked for is an empty vector."""
-
-    data: Tensor
-    scales: Tensor
-    columnwise_data: Tensor
-    columnwise_scales: Tensor
-    amax: Tensor
-    sums: Tensor
+from steadfuse.ops.quant.planned import Results
+from steadfuse.ops.quant.recipes import GRADIENT, INPUT, WEIGHT, Recipe
+from steadfuse.ops.quant.storage import Cast
 
 
 class Settings(NamedTuple):
-    recipe: Recipe | None
-    state: delayed.State | None = None
-    save_quantized_weight: bool = True
-    accumulate: bool = False  # Into weight.main_grad
-    overwrite: bool = False
+    casts: tuple[Cast, ...]  # For each role, or none without a recipe
+    state: delayed.State | None
+    save_quantized_weight: bool
+    accumulate: bool  # Into weight.main_grad
+    overwrite: bool
 
 
-def _quantize(x: Tensor, role: int, settings: Any, *wanted: bool) -> Usages:
-    cast = settings.recipe.cast(role, uses_fnuz(x.device))
-    scale = None if settings.state is None else settings.state.scale[role : role + 1]
-    results = planned.quantize(
-        x, None, scale, *wanted, *for_product(cast, is_native(cast.kind, x.device))
-    )
-    data, scales, turned, turned_scales, amax, sums, _ = results
-    return Usages(
-        data, scales, turned, scales if cast.kind == TENSOR else turned_scales, amax, sums
-    )
+def casts_for(recipe: Recipe | None, device: torch.device) -> tuple[Cast, ...]:
+    if recipe is None:
+        return ()
+    casts = [recipe.cast(role, uses_fnuz(device)) for role in (INPUT, WEIGHT, GRADIENT)]
+    native = is_native(casts[INPUT].kind, device)
+    return tuple([for_product(cast, native) for cast in casts])
 
 
-def quantize_weight(weight: Tensor, settings: Settings, columnwise: bool) -> Usages:
-    return _quantize(weight.detach(), _WEIGHT, settings, True, columnwise, False)
+def _quantize(
+    x: Tensor,
+    role: int,
+    settings: Settings,
+    amaxes: Tensor | None,
+    *,
+    rowwise: bool = True,
+    columnwise: bool,
+    sums: bool = False,
+) -> Results:
+    amax = None if amaxes is None else amaxes[role : role + 1]
+    return planned.quantize(x, None, amax, (rowwise, columnwise, sums), settings.casts[role])
+
+
+def quantize_weight(weight: Tensor, settings: Settings, columnwise: bool) -> Results:
+    amaxes = None if settings.state is None else settings.state.amax
+    return _quantize(weight.detach(), WEIGHT, settings, amaxes, columnwise=columnwise)
 
 
 class _Linear(torch.autograd.Function):
@@ -65,57 +64,64 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        settings: Any,
-        cached: Usages | None,
+        settings: Settings,
+        amaxes: Tensor | None,
+        cached: Results | None,
         needs: tuple[bool, bool],
     ) -> Tensor:
         need_x, need_weight = needs
         keep = need_x and settings.save_quantized_weight
-        xq = _quantize(x, _INPUT, settings, True, need_weight, False)
-        wq = _quantize(weight, _WEIGHT, settings, True, keep, False) if cached is None else cached
+        xq = _quantize(x, INPUT, settings, amaxes, columnwise=need_weight)
+        wq = cached
+        if wq is None:
+            wq = _quantize(weight, WEIGHT, settings, amaxes, columnwise=keep)
         ctx.save_for_backward(
-            *(xq[2:4] if need_weight else (None, None)),
-            *(wq[2:4] if keep else (None, None)),
+            *((xq.columnwise_data, xq.columnwise_scales) if need_weight else (None, None)),
+            *((wq.columnwise_data, wq.columnwise_scales) if keep else (None, None)),
             weight if need_x and not keep else None,
-            *((None, None) if settings.state is None else (xq.amax, wq.amax)),
+            *((None, None) if amaxes is None else (xq.amax, wq.amax)),
         )
         ctx.settings, ctx.dtypes, ctx.features = settings, (x.dtype, weight.dtype), x.shape[1]
-        ctx.kinds = kinds = [settings.recipe.cast(role, False).kind for role in range(3)]
         ctx.needs = (need_x, need_weight, bias is not None and bias.requires_grad)
         if settings.accumulate:
             ctx.weight = weight
-        a, b = Operand(*xq[:2], kinds[_INPUT]), Operand(*wq[:2], kinds[_WEIGHT])
+        a = Operand(xq.data, xq.scales, settings.casts[INPUT].kind)
+        b = Operand(wq.data, wq.scales, settings.casts[WEIGHT].kind)
         return product(a, b, bias, x.shape[0], weight.shape[0], dtype, True)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         accumulation.refuse_second_derivative()
         x_data, x_scales, w_data, w_scales, weight, x_amax, w_amax = ctx.saved_tensors
-        (need_x, need_weight, need_bias), settings, kinds = ctx.needs, ctx.settings, ctx.kinds
+        (need_x, need_weight, need_bias), settings = ctx.needs, ctx.settings
+        need_weight = need_weight and (not settings.accumulate or accumulation.is_asked_for(ctx))
         if not (need_x or need_weight):
-            return None, None, dy.sum(0), None, None, None, None
-        (m, n), k = dy.shape, ctx.features
-        data, scales, turned, turned_scales, amax, sums = _quantize(
-            dy, _GRADIENT, settings, need_x, need_weight, need_bias
+            return None, None, dy.sum(0) if need_bias else None, *[None] * 5
+        (m, n), k, casts = dy.shape, ctx.features, settings.casts
+        amaxes = None if settings.state is None else settings.state.amax
+        dyq = _quantize(
+            dy, GRADIENT, settings, amaxes, rowwise=need_x, columnwise=need_weight, sums=need_bias
         )
+        scales, turned_scales = dyq.scales, dyq.columnwise_scales
         if settings.state is not None:
-            scales = turned_scales = delayed.record(scales, (x_amax, w_amax, amax), settings.state)
+            seen = (x_amax, w_amax, dyq.amax)
+            scales = turned_scales = delayed.record(scales, seen, settings.state)
         dx = dw = None
         if need_x:
             if weight is not None:
-                w_data, w_scales = _quantize(weight, _WEIGHT, settings, False, True, False)[2:4]
-            a, b = (
-                Operand(data, scales, kinds[_GRADIENT]),
-                Operand(w_data, w_scales, kinds[_WEIGHT]),
-            )
+                wq = _quantize(weight, WEIGHT, settings, amaxes, rowwise=False, columnwise=True)
+                w_data, w_scales = wq.columnwise_data, wq.columnwise_scales
+            a = Operand(dyq.data, scales, casts[GRADIENT].kind)
+            b = Operand(w_data, w_scales, casts[WEIGHT].kind)
             dx = product(a, b, None, m, k, ctx.dtypes[0], False)
         if need_weight:
-            a = Operand(turned, turned_scales, kinds[_GRADIENT])
+            a = Operand(dyq.columnwise_data, turned_scales, casts[GRADIENT].kind)
+            b = Operand(x_data, x_scales, casts[INPUT].kind)
             dtype = torch.float32 if settings.accumulate else ctx.dtypes[1]
-            dw = product(a, Operand(x_data, x_scales, kinds[_INPUT]), None, n, k, dtype, False)
+            dw = product(a, b, None, n, k, dtype, False)
             if settings.accumulate:
                 dw = accumulation.accumulate(ctx.weight, dw, settings.overwrite)
-        return dx, dw, sums if need_bias else None, None, None, None, None
+        return dx, dw, dyq.sums if need_bias else None, *[None] * 5
 
 
 def _output_dtype(x: Any, weight: Tensor) -> torch.dtype:
@@ -137,16 +143,22 @@ def _output_dtype(x: Any, weight: Tensor) -> torch.dtype:
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings, cached: Usages | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: Settings,
+    cached: Results | None = None,
 ) -> Tensor:
     """`cached` is from `quantize_weight`."""
     dtype, training = _output_dtype(x, weight), torch.is_grad_enabled()
     rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if settings.recipe is None:
+    if not settings.casts:
         y = accumulation.AccumulatingLinear.apply(rows, weight, bias, dtype, settings.overwrite)
     else:
-        if settings.state is not None:
-            delayed.note_forward()
         needs = (training and x.requires_grad, training and weight.requires_grad)
-        y = _Linear.apply(rows, weight, bias, dtype, settings, cached, needs)
+        amaxes = None
+        # A frozen layer's history would never advance, so that layer measures its tensors.
+        if settings.state is not None and (needs[0] or needs[1] or not training):
+            amaxes = delayed.for_forward(settings.state)
+        y = _Linear.apply(rows, weight, bias, dtype, settings, amaxes, cached, needs)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])  # type: ignore[no-any-return]

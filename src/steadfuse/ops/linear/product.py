@@ -47,7 +47,14 @@ def for_product(cast: Cast, native: bool) -> Cast:
     # cuBLAS reads the scales of 128 x 128 blocks as if padded to 4 along the contraction, and
     # PyTorch hands them over unpadded: any other length than a multiple of 512 comes out wrong.
     along = 512 if native and cast.kind in (BLOCK, SQUARE) else 32 if cast.kind == MX else 16
-    return Cast(*cast[:5], native and cast.kind == MX, 16, along, True)
+    kept = cast.kind, cast.fp8, cast.power_of_2, cast.margin, cast.epsilon
+    return Cast(
+        *kept,
+        swizzle=native and cast.kind == MX,
+        row_multiple=16,
+        column_multiple=along,
+        keep_overflow=True,
+    )
 
 
 def wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

@@ -43,7 +43,7 @@ def _require(name: str, tensor: TensorLike, expected: Output) -> None:
 def quantize(
     x: TensorLike,
     splits: TensorLike | None,
-    scale: TensorLike | None,
+    amax: TensorLike | None,
     rowwise: bool,
     columnwise: bool,
     bias_gradient: bool,
@@ -57,8 +57,8 @@ def quantize(
     cast, (rows, cols) = Cast(*settings), x.shape
     members = members_of(splits, rows)
     whole = storage.scales_output(TENSOR, (rows, cols), members, False, False)
-    if scale is not None:
-        _require("scale", scale, whole)
+    if amax is not None:
+        _require("amax", amax, whole)
     results = []
     for turned, wanted in enumerate((rowwise, columnwise)):
         down, along = storage.usage_shape(rows, cols, members, bool(turned))

@@ -2,15 +2,12 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steadfuse.ops.quant.kinds import TENSOR
-from steadfuse.ops.quant.reference import scale_for
-from steadfuse.ops.quant.storage import Cast
 from steadfuse.runtime.autograd import is_recorded
 from steadfuse.runtime.registry import OPS
 
@@ -19,11 +16,13 @@ class State(NamedTuple):
     """Of n tensors that are quantized at each step."""
 
     history: Tensor  # [steps, n]. The newest is last, and row 0 is room for the next.
-    scale: Tensor  # [n], and 0 until there has been an amax
-    formats: Sequence[int]  # Places in FORMATS
-    margin: int
+    amax: Tensor  # [n]: what the scales come from, and 0 until there is one
     most_recent: bool
     group: str  # The name of a process group to take the largest amax over, or ""
+
+
+def group_named(name: Any) -> Any:
+    return torch._C._distributed_c10d._resolve_process_group(name) if name else None
 
 
 @torch.no_grad()
@@ -31,26 +30,24 @@ def advance(steps: Sequence[tuple[State, Sequence[Tensor]]]) -> None:
     """Each state takes its n amaxes. Like states share their launches and one collective."""
     alike: dict[object, list[tuple[State, Sequence[Tensor]]]] = {}
     for state, amaxes in steps:
-        key = (state.history.shape, state.history.device, tuple(state.formats), *state[3:])
+        key = (state.history.shape, state.history.device, state.most_recent, state.group)
         alike.setdefault(key, []).append((state, amaxes))
     for batch in alike.values():
         first = batch[0][0]
         # By way of .data, since another graph may have saved them, and may go on with new scales.
         histories = [state.history.data for state, _ in batch]
-        scales = [state.scale.data for state, _ in batch]
+        current = [state.amax.data for state, _ in batch]
         amax = torch.cat([amax for _, amaxes in batch for amax in amaxes]).view(len(batch), -1)
+        amax = amax.nan_to_num(0, 0, 0)  # One overflow would hold a scale for the whole history.
         if first.group:
-            group = dist.distributed_c10d._resolve_process_group(first.group)  # type: ignore[attr-defined,arg-type]
-            dist.all_reduce(amax, dist.ReduceOp.MAX, group)
+            dist.all_reduce(amax, dist.ReduceOp.MAX, group_named(first.group))
         history = torch.stack(histories)
         history[:, 0] = amax
         amax = amax if first.most_recent else history.amax(1)
-        rules = [Cast(TENSOR, fp8, margin=first.margin).rule(amax.dtype) for fp8 in first.formats]
-        scale = torch.stack(list(map(scale_for, amax.unbind(1), rules)), 1)
-        scale = scale.where((amax > 0) & amax.isfinite(), torch.stack(scales))
+        amax = amax.where(amax > 0, torch.stack(current))
         history = history.roll(-1, 1)
         history[:, 0] = 0
-        torch._foreach_copy_(histories + scales, history.unbind() + scale.unbind())
+        torch._foreach_copy_(histories + current, history.unbind() + amax.unbind())
 
 
 class _Pass:
@@ -78,11 +75,24 @@ def _current_pass() -> _Pass:
     return new
 
 
-def note_forward() -> None:
-    """A forward pass within a backward one is a recomputation, whose scales must stay until the
-    outer pass ends."""
-    if not is_recorded() and torch._C._current_graph_task_id() != -1:
+def _note_forward(amax: Tensor) -> Tensor:
+    if torch._C._current_graph_task_id() != -1:
         _current_pass()
+    return amax
+
+
+_noted = OPS.opaque(
+    "_note_forward(Tensor amax) -> Tensor",
+    lambda amax: _note_forward(amax.clone()),
+    torch.empty_like,
+    tags=[torch.Tag.cudagraph_unsafe],
+)
+
+
+def for_forward(state: State) -> Tensor:
+    """The amaxes to scale by. A forward pass within a backward one is a recomputation, so they must
+    then stay until the outer pass ends."""
+    return (_noted if is_recorded() else _note_forward)(state.amax)
 
 
 def _record(token: Tensor, amaxes: Sequence[Tensor], state: State) -> Tensor:
@@ -94,10 +104,10 @@ def _record(token: Tensor, amaxes: Sequence[Tensor], state: State) -> Tensor:
 
 
 _recorded = OPS.opaque(
-    "_record_amaxes(Tensor token, Tensor[] amaxes, Tensor history, Tensor scale, int[] formats, "
-    "int margin, bool most_recent, str group) -> Tensor",
+    "_record_amaxes(Tensor token, Tensor[] amaxes, Tensor history, Tensor amax, bool most_recent, "
+    "str group) -> Tensor",
     # Copies, since a compiler reuses the memory of what an op was given.
-    lambda token, amaxes, *state: _record(token.clone(), [torch.cat(amaxes)], State(*state)),
+    lambda token, amaxes, *state: _record(token.clone(), torch.cat(amaxes).split(1), State(*state)),
     lambda token, *_: torch.empty_like(token),
     tags=[torch.Tag.cudagraph_unsafe],
 )

@@ -13,6 +13,7 @@ from steadfuse.ops.multi_tensor import upload
 from steadfuse.ops.quant import kinds, planned
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.recipes import ROLES, DelayedScaling, Recipe, require_recipe
+from steadfuse.ops.quant.storage import Cast
 from steadfuse.runtime.autograd import is_recorded
 
 
@@ -80,7 +81,7 @@ def quantize(
     role: str = "input",
     swizzle: bool = False,
     bias_gradient: bool = False,
-    scale: Tensor | None = None,
+    amax: Tensor | None = None,
     splits: Tensor | Sequence[int] | None = None,
 ) -> Quantized:
     """fp8(x * scale), rounded to nearest even and saturated. Not differentiable.
@@ -92,8 +93,8 @@ def quantize(
         role: "input", "weight" or "gradient", by which a recipe picks the format and the block.
         swizzle: Write MXFP8 scales as a GEMM reads them.
         bias_gradient: Also add up the columns of x.
-        scale: For `DelayedScaling`: fp32 [1], or [G] in a group. Where it is None or 0, x is
-            measured first.
+        amax: For `DelayedScaling`, what to scale by: fp32 [1], or [G] in a group. Where it is
+            None or 0, x is measured first.
         splits: The row counts of G members that lie one after another, and share no scale.
     """
     require_recipe(recipe)
@@ -109,23 +110,23 @@ def quantize(
     if swizzle:
         if cast.kind != kinds.MX:
             raise ValueError(f"swizzle is for MXFP8, got {recipe}")
-        cast = cast._replace(swizzle=True)
-    if scale is not None:
+        cast = Cast(cast.kind, cast.fp8, swizzle=True)
+    if amax is not None:
         if not isinstance(recipe, DelayedScaling):
-            raise ValueError(f"scale is for DelayedScaling, got {recipe}")
-        if not isinstance(scale, Tensor):
-            raise TypeError(f"scale must be a tensor, got {type(scale).__name__}")
-        scale = scale.reshape(-1).contiguous()
+            raise ValueError(f"amax is for DelayedScaling, got {recipe}")
+        if not isinstance(amax, Tensor):
+            raise TypeError(f"amax must be a tensor, got {type(amax).__name__}")
+        amax = amax.reshape(-1).contiguous()
 
     result = Quantized(tuple(x.shape), x.dtype, kinds.NAMES[cast.kind])
     rows, cols = result.matrix_shape()
     splits = _on_device(splits, rows, x.device)
     wanted = bool(rowwise), bool(columnwise), bool(bias_gradient)
-    data, scales, turned, turned_scales, amax, sums, offsets = planned.quantize(
-        x if x.dim() == 2 else x.reshape(rows, cols), splits, scale, *wanted, *cast
+    data, scales, turned, turned_scales, measured, sums, offsets = planned.quantize(
+        x if x.dim() == 2 else x.reshape(rows, cols), splits, amax, wanted, cast
     )
     if cast.kind == kinds.TENSOR:
-        result.amax, turned_scales = amax, scales
+        result.amax = measured
     if rowwise:
         data = data if data.shape[1] == cols else data[:, :cols]
         result.data, result.scales = data if x.dim() == 2 else data.view(x.shape), scales

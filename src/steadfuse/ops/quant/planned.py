@@ -1,14 +1,18 @@
 """The planned ops of quantization. None has a derivative."""
 
+from typing import Any, NamedTuple
+
 import torch
+from torch import Tensor
 
 from steadfuse.ops.quant import checks, planning, reference
+from steadfuse.ops.quant.kinds import TENSOR
 from steadfuse.ops.quant.storage import CAST_SCHEMA, Cast
 from steadfuse.runtime.plan import Output
 from steadfuse.runtime.registry import OPS
 
-quantize = OPS.planned(
-    "_quantize(Tensor x, Tensor? splits, Tensor? scale, bool rowwise, bool columnwise, "
+_quantize = OPS.planned(
+    "_quantize(Tensor x, Tensor? splits, Tensor? amax, bool rowwise, bool columnwise, "
     f"bool bias_gradient, {CAST_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
     outputs=checks.quantize,
     launches=planning.quantize,
@@ -38,3 +42,23 @@ swizzle_list = OPS.planned(
     reference=None,
     keyed=["size", "programs"],
 )
+
+
+class Results(NamedTuple):
+    """What was not asked for is an empty vector."""
+
+    data: Tensor
+    scales: Tensor
+    columnwise_data: Tensor
+    columnwise_scales: Tensor
+    amax: Tensor
+    sums: Tensor
+    offsets: Tensor
+
+
+def quantize(
+    x: Tensor, splits: Any, amax: Any, wanted: tuple[bool, bool, bool], cast: Cast
+) -> Results:
+    """`wanted` is (rowwise, columnwise, the sums of the columns)."""
+    data, scales, turned, turned_scales, *rest = _quantize(x, splits, amax, *wanted, *cast)
+    return Results(data, scales, turned, scales if cast.kind == TENSOR else turned_scales, *rest)

@@ -80,7 +80,7 @@ def _measure(
     n_tiles, walk = _cover(rows, x.shape[1], tiles.MEASURES[cast.kind])
     plan.launch(
         measure.measure_kernel,
-        # With a scale given there is mostly nothing to do, which few programs find out sooner.
+        # With an amax given there is mostly nothing to do, which few programs find out sooner.
         (min(n_tiles, 8 * plan.gpu.multiprocessors) if given else n_tiles,),
         x=matrix(x),
         rowwise=amaxes[0] and matrix(amaxes[0]),
@@ -112,7 +112,7 @@ def quantize(
     plan: Plan,
     x: TensorMeta,
     splits: TensorMeta | None,
-    scale: TensorMeta | None,
+    given: TensorMeta | None,
     rowwise: bool,
     columnwise: bool,
     bias_gradient: bool,
@@ -138,7 +138,7 @@ def quantize(
         kind, width = BLOCK, tile.cols
     elif kind in (TENSOR, ROW):
         measured = [i if i.dtype == torch.float32 else None for i in scales]
-        scales = _measure(plan, x, table, scale, measured, cast)
+        scales = _measure(plan, x, table, given, measured, cast)
 
     sums = (
         plan.scratch((cdiv(rows, tile.rows), x.shape[1]), torch.float32) if bias_gradient else None
@@ -151,7 +151,7 @@ def quantize(
         rowwise=(matrix(data), matrix(scales[0])) if rowwise else None,
         columnwise=(matrix(turned_data), matrix(scales[1])) if columnwise else None,
         sums=sums and matrix(sums),
-        amax_ptr=scale and amax,
+        amax_ptr=given and amax,
         table_ptr=table,
         rule=cast.rule(x.dtype),
         KIND=kind,

@@ -8,6 +8,7 @@ from steadfuse.ops.quant import kinds
 from steadfuse.ops.quant.storage import Cast
 
 ROLES = ("input", "weight", "gradient")
+INPUT, WEIGHT, GRADIENT = range(3)
 
 
 def _choice(recipe: Any, name: str, *choices: Any) -> None:
@@ -37,7 +38,7 @@ class Recipe:
         raise NotImplementedError
 
     def _fp8(self, role: int, fnuz: bool) -> int:
-        return 2 * int(fnuz) + int(role == 2 and self.fp8_format == "hybrid")
+        return 2 * int(fnuz) + int(role == GRADIENT and self.fp8_format == "hybrid")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,9 @@ from steadfuse.ops.quant.storage import FORMATS, Cast, count, round_up
 
 
 def _padded(x: Tensor, rows: int, cols: int) -> Tensor:
-    return pad(x, (0, cols - x.shape[1], 0, rows - x.shape[0]))
+    result = x.new_zeros(rows, cols)  # PyTorch 2.8's pad refuses empty tensors.
+    result[: x.shape[0], : x.shape[1]] = x
+    return result
 
 
 def scale_for(amax: Tensor, rule: tuple[float, float, float], power_of_2: bool = False) -> Tensor:
@@ -59,8 +61,8 @@ def _usage(x: Tensor, cast: Cast, source: torch.dtype, given: Tensor | None) -> 
         inverse = _e8m0_for(amax, largest)
         scale = _power(127 - inverse.int())
     else:
-        scale = scale_for(amax, cast.rule(source), cast.power_of_2)
-        scale = scale if given is None else given.where(given > 0, scale)
+        used = amax if given is None else given.where(given > 0, amax)
+        scale = scale_for(used, cast.rule(source), cast.power_of_2)
         inverse = scale.reciprocal()
     values = (x * _spread(scale, cast.kind, x.shape)).clamp(-largest, largest)
     values = values.where(~values.isnan(), torch.nan)  # One NaN, without a sign
@@ -111,10 +113,10 @@ def _group_usage(
     rows, chunks = x.shape[0], _chunks(counts, x.shape[0])
     slots = [n * CHUNK for n in chunks]
     parts = _moved(x, counts, counts, slots, sum(slots)).split(slots)
-    scales = [None] * len(parts) if given is None else [*given, None]
+    amaxes = [None] * len(parts) if given is None else [*given, None]
     usages = [
-        _usage(part.T if columnwise else part, cast, source, scale)
-        for part, scale in zip(parts, scales, strict=True)
+        _usage(part.T if columnwise else part, cast, source, amax)
+        for part, amax in zip(parts, amaxes, strict=True)
     ]
     per_member = cast.kind == TENSOR or (cast.kind == ROW and columnwise)
     values = torch.cat([usage[0] for usage in usages], int(columnwise))
@@ -125,8 +127,8 @@ def _group_usage(
     return values if columnwise else _moved(values, counts, slots, counts, rows), inverse, amax
 
 
-def quantize(x: Tensor, splits: Tensor | None, scale: Tensor | None, *settings: Any) -> list[Any]:
-    expected = checks.quantize(x, splits, scale, *settings)
+def quantize(x: Tensor, splits: Tensor | None, given: Tensor | None, *settings: Any) -> list[Any]:
+    expected = checks.quantize(x, splits, given, *settings)
     rowwise, columnwise, bias_gradient = settings[:3]
     cast, wide = Cast(*settings[3:]), x.float()
     wide = wide.where(wide.isfinite(), torch.nan) if cast.keep_overflow else wide
@@ -136,10 +138,10 @@ def quantize(x: Tensor, splits: Tensor | None, scale: Tensor | None, *settings: 
         shape = expected[2 * turned].shape
         if splits is None:
             padded = _padded(wide.T if turned else wide, *shape)
-            values, inverse, amax = _usage(padded, cast, x.dtype, scale)
+            values, inverse, amax = _usage(padded, cast, x.dtype, given)
             inverse = _swizzled(inverse) if cast.swizzle else inverse
         else:
-            values, inverse, amax = _group_usage(wide, counts, cast, x.dtype, scale, turned)
+            values, inverse, amax = _group_usage(wide, counts, cast, x.dtype, given, turned)
         results[2 * turned] = _padded(values, *shape).view(FORMATS[cast.fp8])
         if cast.kind == TENSOR:
             results[1], results[4] = inverse.flatten(), amax.flatten()

@@ -68,7 +68,7 @@ def measure_kernel(
     ALIGN: tl.constexpr,
     KEEP_OVERFLOW: tl.constexpr,
 ) -> None:
-    """Raises each usage's matrix of amaxes, unless a scale is given.
+    """Raises each usage's matrix of amaxes, unless one is given.
 
     It starts from the end, so that the cast finds its first tiles in L2.
     """
@@ -96,14 +96,14 @@ def derive_kernel(
     POWER_OF_2: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A job is (amaxes, scales, inverses, size). A positive scale that is given wins."""
+    """A job is (amaxes, scales, inverses, size). A positive amax that is given wins."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     for i in tl.static_range(len(jobs)):
         inside = at < jobs[i][3]
-        scale, inverse = scale_for(tl.load(jobs[i][0] + at, mask=inside), rule, POWER_OF_2)
+        amax = tl.load(jobs[i][0] + at, mask=inside)
         if given_ptr is not None:
             given = tl.load(given_ptr + at, mask=inside)
-            scale = tl.where(given > 0, given, scale)
-            inverse = tl.div_rn(1.0, scale)
+            amax = tl.where(given > 0, given, amax)
+        scale, inverse = scale_for(amax, rule, POWER_OF_2)
         tl.store(jobs[i][1] + at, scale, mask=inside)
         tl.store(jobs[i][2] + at, inverse, mask=inside)
