@@ -105,6 +105,8 @@ def test_casts_compile_with_dynamic_shapes(recipe, grouped):
 @pytest.mark.uninterpreted
 @pytest.mark.parametrize("recomputed", [False, True])
 def test_a_layer_compiles_with_dynamic_shapes(recipe, recomputed):
+    if isinstance(recipe, quant.DelayedScaling) and torch.__version__ < (2, 9):
+        pytest.skip("Dynamo mixes up the backward pass's tensors and sizes")
     torch.compiler.reset()
     plain, module = layer(recipe, n=48), layer(recipe, n=48)
 
