@@ -3,7 +3,7 @@
 import pytest
 import torch
 from attention_oracle import check, cumulative, inputs
-from support import DEVICE, LAYOUTS, PlannedCalls, assert_identical, coin, randn
+from support import BACKEND, DEVICE, LAYOUTS, PlannedCalls, assert_identical, coin, randn
 
 import steadfuse as sf
 from steadfuse.ops.attention import ops, planned, vendors
@@ -118,9 +118,8 @@ def compiled_and_eager(call, backend):
     def function(q, k, v, sink):
         return sf.attention(q, k, v, causal=True, sink=sink, backend=backend)
 
-    compiler = "inductor" if DEVICE.type == "cuda" else "aot_eager"
     leaves = [call[name].requires_grad_() for name in ("q", "k", "v", "sink")]
-    for run in (torch.compile(function, fullgraph=True, dynamic=True, backend=compiler), function):
+    for run in (torch.compile(function, fullgraph=True, dynamic=True, backend=BACKEND), function):
         out = run(*leaves)
         yield out, *torch.autograd.grad(out, leaves, out.detach())
 

@@ -5,7 +5,7 @@ import concurrent.futures
 import pytest
 import torch
 from subjects import SUBJECTS, ops
-from support import DEVICE, LAYOUTS, PlannedCalls, assert_identical
+from support import BACKEND, DEVICE, LAYOUTS, PlannedCalls, assert_identical, like
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -14,12 +14,6 @@ from steadfuse.runtime.platform import H100
 from steadfuse.runtime.registry import OPS
 
 every_op = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
-
-
-def like(tensor):
-    """The same values each time, for an incoming gradient."""
-    values = torch.arange(tensor.numel(), device=tensor.device).sin()
-    return values.to(tensor.dtype).view(tensor.shape)
 
 
 def results(call, tensors, make_gradient=like):
@@ -115,8 +109,7 @@ def test_meta_tensors(subject):
 @pytest.mark.uninterpreted
 def test_compile_with_dynamic_shapes(subject):
     torch.compiler.reset()
-    backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
-    compiled = torch.compile(subject.call, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(subject.call, fullgraph=True, dynamic=True, backend=BACKEND)
     for batch, n, stance in [(3, 24, "default"), (4, 37, "fail_on_recompile")]:
         tensors = subject.make(batch, n)
         with torch.compiler.set_stance(stance):

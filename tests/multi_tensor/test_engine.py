@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 from calls import OPS, copies, every_op
-from support import DEVICE, PlannedCalls, assert_identical, randn
+from support import BACKEND, DEVICE, PlannedCalls, assert_identical, randn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -102,14 +102,13 @@ def test_meta_and_fake_tensors(op):
 @pytest.mark.uninterpreted
 def test_compile_with_dynamic_shapes(op):
     torch.compiler.reset()
-    backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
 
     def call(*lists):
         flag = torch.zeros(1, dtype=torch.int32, device=DEVICE)
         result = op.call(*lists, overflow=flag)
         return result, flag, [t * 2 for t in lists[-1]]  # The graph must see the writes.
 
-    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=BACKEND)
     for n, stance in [(24, "default"), (37, "fail_on_recompile")]:
         lists = op.make([n], [3, n + 1])
         with torch.compiler.set_stance(stance):

@@ -1,7 +1,7 @@
 """Makes layers, and runs their steps."""
 
 import torch
-from support import DEVICE
+from support import DEVICE, like
 
 import steadfuse as sf
 
@@ -12,16 +12,12 @@ def layer(recipe, k=48, n=40, dtype=torch.bfloat16, **options):
         return sf.nn.Linear(k, n, recipe=recipe, dtype=dtype, **options).to(DEVICE)
 
 
-def incoming(y):
-    return torch.arange(y.numel(), device=y.device).sin().to(y.dtype).view(y.shape)
-
-
 def step(module, x, call=None, dy=None):
     """The output, then the gradients of the input and of each parameter."""
     module.zero_grad()
     x = x.detach().requires_grad_()
     y = (call or module)(x)
-    y.backward(incoming(y) if dy is None else dy)
+    y.backward(like(y) if dy is None else dy)
     return [y.detach(), x.grad, *(p.grad for p in module.parameters())]
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layers import error, incoming, layer, step
+from layers import error, layer, step
 from quantities import RECIPES, VARIANTS, awkward, by_reference
-from support import DEVICE, FLOATS, PlannedCalls, assert_identical, randn
+from support import DEVICE, FLOATS, PlannedCalls, assert_identical, like, randn
 
 import steadfuse as sf
 from steadfuse import quant
@@ -200,10 +200,10 @@ def test_main_grad_gets_nothing_from_a_pass_for_the_input_alone(recipe):
     module, x = layer(recipe, fuse_wgrad_accumulation=True), randn(20, 48, dtype=BF16)
     main_grad = module.weight.main_grad = torch.zeros(40, 48, device=DEVICE)
     y = module(x.requires_grad_())
-    torch.autograd.grad(y, x, incoming(y), retain_graph=True)
-    y.backward(incoming(y), inputs=[x], retain_graph=True)
+    torch.autograd.grad(y, x, like(y), retain_graph=True)
+    y.backward(like(y), inputs=[x], retain_graph=True)
     assert not main_grad.any()
-    y.backward(incoming(y), inputs=[module.weight])
+    y.backward(like(y), inputs=[module.weight])
     assert error(main_grad, step(layer(recipe), x)[2]) < 4e-3
 
 
@@ -253,7 +253,7 @@ def test_bad_input():
         (lambda: setattr(module, "recipe", "fp8"), TypeError, "recipe must be"),
         (lambda: layer(CURRENT, amax_reduction_group=0), TypeError, "ProcessGroup"),
         (
-            lambda: torch.autograd.grad(y, x, incoming(y), create_graph=True),
+            lambda: torch.autograd.grad(y, x, like(y), create_graph=True),
             NotImplementedError,
             "second",
         ),

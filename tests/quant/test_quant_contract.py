@@ -2,9 +2,19 @@
 
 import pytest
 import torch
-from layers import incoming, layer, step
+from layers import layer, step
 from quantities import RECIPES, assert_same_bits, assert_same_tensors, tensors_of
-from support import DEVICE, LAYOUTS, TARGETS, PlannedCalls, assert_identical, compile_call, randn
+from support import (
+    BACKEND,
+    DEVICE,
+    LAYOUTS,
+    TARGETS,
+    PlannedCalls,
+    assert_identical,
+    compile_call,
+    like,
+    randn,
+)
 from torch.utils.checkpoint import checkpoint
 
 from steadfuse import quant
@@ -13,7 +23,6 @@ from steadfuse.runtime.platform import H100, Gpu
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 BF16 = torch.bfloat16
-BACKEND = "inductor" if DEVICE.type == "cuda" else "aot_eager"
 
 
 def everything(recipe, x, splits=None):
@@ -148,7 +157,7 @@ def test_export_serves_inference_and_refuses_training(recipe):
     y = torch.export.export(module, (x,)).module()(x)
     assert_identical(y, module(x))
     with pytest.raises(RuntimeError, match=r"no derivative|does not require grad"):
-        y.backward(incoming(y))
+        y.backward(like(y))
 
 
 @every_recipe

@@ -15,6 +15,7 @@ from steadfuse.runtime.registry import OPS
 DEVICE = (
     torch.device("cuda", 0) if torch.cuda.is_available() and not INTERPRET else torch.device("cpu")
 )
+BACKEND = "inductor" if DEVICE.type == "cuda" else "aot_eager"  # For torch.compile
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 TARGETS = [Gpu("cuda", 80, 32, 108), H100, Gpu("cuda", 100, 32, 148), Gpu("hip", "gfx942", 64, 304)]
 
@@ -25,6 +26,12 @@ def randn(*shape, dtype=torch.float32):
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def like(tensor):
+    """The same values each time, for an incoming gradient."""
+    values = torch.arange(tensor.numel(), device=tensor.device).sin()
+    return values.to(tensor.dtype).view(tensor.shape)
 
 
 def coin(*shape, p=0.3):

@@ -122,7 +122,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b  # The form that symbolic sizes simplify best
+
+
+def round_up(n: int, unit: int) -> int:
+    return cdiv(n, unit) * unit
 
 
 def next_power_of_2(n: int) -> int:

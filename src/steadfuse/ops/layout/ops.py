@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steadfuse.ops.layout.planning import copy_rows
 from steadfuse.runtime.autograd import Gradient
-from steadfuse.runtime.plan import Output, Plan
+from steadfuse.runtime.plan import Output, Plan, round_up
 from steadfuse.runtime.registry import OPS
 
 _SLOTS = 8  # Tensors in a launch
@@ -19,9 +19,7 @@ def _outputs(alignment: int, *tensors: Any) -> list[Output]:
     def padded(x: Any) -> Output:
         if not 1 <= len(x.shape) <= 4:
             raise ValueError(f"a tensor must have 1 to 4 dimensions, got shape {list(x.shape)}")
-        return Output(
-            (*x.shape[:-1], (x.shape[-1] + alignment - 1) // alignment * alignment), x.dtype
-        )
+        return Output((*x.shape[:-1], round_up(x.shape[-1], alignment)), x.dtype)
 
     return [Output((0,), torch.uint8) if x is None else padded(x) for x in tensors]
 

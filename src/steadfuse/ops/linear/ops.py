@@ -14,11 +14,11 @@ from torch import Tensor
 from steadfuse.ops.linear import accumulation
 from steadfuse.ops.linear.product import Operand, for_product, is_native, product
 from steadfuse.ops.quant import delayed, planned
-from steadfuse.ops.quant.checks import require_float
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.planned import Results
 from steadfuse.ops.quant.recipes import GRADIENT, INPUT, WEIGHT, Recipe
 from steadfuse.ops.quant.storage import Cast
+from steadfuse.ops.softmax.checks import check_float, not_a_tensor
 
 
 class Settings(NamedTuple):
@@ -32,7 +32,8 @@ class Settings(NamedTuple):
 def casts_for(recipe: Recipe | None, device: torch.device) -> tuple[Cast, ...]:
     if recipe is None:
         return ()
-    casts = [recipe.cast(role, uses_fnuz(device)) for role in (INPUT, WEIGHT, GRADIENT)]
+    fnuz = uses_fnuz(device)
+    casts = [recipe.cast(role, fnuz) for role in (INPUT, WEIGHT, GRADIENT)]
     native = is_native(casts[INPUT].kind, device)
     return tuple([for_product(cast, native) for cast in casts])
 
@@ -126,13 +127,13 @@ class _Linear(torch.autograd.Function):
 
 def _output_dtype(x: Any, weight: Tensor) -> torch.dtype:
     if not isinstance(x, Tensor):
-        raise TypeError(f"input must be a tensor, got {type(x).__name__}")
+        raise not_a_tensor("input", x)
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"input must be [..., {weight.shape[1]}], got shape {list(x.shape)}")
     if x.device != weight.device:
         raise ValueError(f"input is on {x.device}, but weight on {weight.device}")
-    require_float("input", x.dtype)
-    require_float("weight", weight.dtype)
+    check_float("input", x)
+    check_float("weight", weight)
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     if x.dtype != weight.dtype:

@@ -6,15 +6,11 @@ import torch
 
 from steadfuse.ops.quant import storage
 from steadfuse.ops.quant.kinds import TENSOR
-from steadfuse.ops.quant.storage import FLOATS, FORMATS, Cast, round_up
-from steadfuse.runtime.plan import Output, TensorLike
+from steadfuse.ops.quant.storage import FORMATS, Cast
+from steadfuse.ops.softmax.checks import check_float
+from steadfuse.runtime.plan import Output, TensorLike, round_up
 
 NOTHING = Output((0,), torch.uint8)
-
-
-def require_float(name: str, dtype: Any) -> None:
-    if dtype not in FLOATS:
-        raise TypeError(f"{name} must be float16, bfloat16 or float32, got {dtype}")
 
 
 def members_of(splits: TensorLike | None, rows: int) -> int | None:
@@ -53,7 +49,7 @@ def quantize(
 
     The scale of a whole tensor is in the rowwise usage's place, whichever are asked for.
     """
-    require_float("x", x.dtype)
+    check_float("x", x)
     cast, (rows, cols) = Cast(*settings), x.shape
     members = members_of(splits, rows)
     whole = storage.scales_output(TENSOR, (rows, cols), members, False, False)
@@ -86,7 +82,7 @@ def dequantize(
     swizzled: bool,
     dtype: torch.dtype,
 ) -> list[Output]:
-    require_float("dtype", dtype)
+    check_float("dtype", Output((), dtype))
     if data.dtype not in FORMATS or len(data.shape) != 2:
         raise TypeError(f"data must be a matrix in FP8, got {data.dtype} {list(data.shape)}")
     cols, members = data.shape[0 if columnwise else 1], members_of(splits, rows)

@@ -14,6 +14,7 @@ from steadfuse.ops.quant import kinds, planned
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.recipes import ROLES, DelayedScaling, Recipe, require_recipe
 from steadfuse.ops.quant.storage import Cast
+from steadfuse.ops.softmax.checks import not_a_tensor
 from steadfuse.runtime.autograd import is_recorded
 
 
@@ -99,7 +100,7 @@ def quantize(
     """
     require_recipe(recipe)
     if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+        raise not_a_tensor("x", x)
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension, got shape []")
     if role not in ROLES:
@@ -115,7 +116,7 @@ def quantize(
         if not isinstance(recipe, DelayedScaling):
             raise ValueError(f"amax is for DelayedScaling, got {recipe}")
         if not isinstance(amax, Tensor):
-            raise TypeError(f"amax must be a tensor, got {type(amax).__name__}")
+            raise not_a_tensor("amax", amax)
         amax = amax.reshape(-1).contiguous()
 
     result = Quantized(tuple(x.shape), x.dtype, kinds.NAMES[cast.kind])

@@ -1,4 +1,4 @@
-"""The launches that quantize and dequantize."""
+"""The launches that quantize, dequantize and swizzle."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from steadfuse.ops.quant import storage, tiles
 from steadfuse.ops.quant.hardware import casts_exactly, require_fp8
 from steadfuse.ops.quant.kinds import BLOCK, CHUNK, ROW, TENSOR, WIDTHS
 from steadfuse.ops.quant.storage import Cast
-from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2
+from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2, round_up
 
 _FLAT = 1024  # Elements for each program of an elementwise kernel
 
@@ -128,7 +128,7 @@ def quantize(
     # The tiles reach to the end of all padding, where they write zeros.
     ends = [data.shape] * rowwise + [turned_data.shape[::-1]] * columnwise
     unit = CHUNK if cast.swizzle else 1
-    rows, cols = (storage.round_up(max(sizes), unit) for sizes in zip(*ends, strict=True))
+    rows, cols = (round_up(max(sizes), unit) for sizes in zip(*ends, strict=True))
     rows = table.shape[0] * CHUNK if table else rows
     down = columnwise or bias_gradient
     kind, width, tile = cast.kind, WIDTHS.get(cast.kind, 1), tiles.CASTS[cast.kind, down]

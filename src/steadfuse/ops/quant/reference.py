@@ -8,7 +8,8 @@ from torch.nn.functional import pad
 
 from steadfuse.ops.quant import checks, storage
 from steadfuse.ops.quant.kinds import CHUNK, MX, ROW, SQUARE, TENSOR, WIDTHS
-from steadfuse.ops.quant.storage import FORMATS, Cast, count, round_up
+from steadfuse.ops.quant.storage import FORMATS, Cast
+from steadfuse.runtime.plan import cdiv, round_up
 
 
 def _padded(x: Tensor, rows: int, cols: int) -> Tensor:
@@ -17,7 +18,7 @@ def _padded(x: Tensor, rows: int, cols: int) -> Tensor:
     return result
 
 
-def scale_for(amax: Tensor, rule: tuple[float, float, float], power_of_2: bool = False) -> Tensor:
+def _scale_for(amax: Tensor, rule: tuple[float, float, float], power_of_2: bool) -> Tensor:
     target, epsilon, ceiling = rule
     amax = amax.clamp(min=epsilon)
     # A number over a tensor would be taken as a product with its reciprocal.
@@ -52,8 +53,8 @@ def _spread(scales: Tensor, kind: int, shape: Any) -> Tensor:
 def _usage(x: Tensor, cast: Cast, source: torch.dtype, given: Tensor | None) -> tuple[Tensor, ...]:
     """Of one member: its values as bytes, its inverse scales, and their amaxes."""
     down, along = _block(cast.kind, x.shape)
-    rows = 1 if cast.kind == TENSOR else count(x.shape[0], down)
-    cols = 1 if cast.kind <= ROW else count(x.shape[1], along)
+    rows = 1 if cast.kind == TENSOR else cdiv(x.shape[0], down)
+    cols = 1 if cast.kind <= ROW else cdiv(x.shape[1], along)
     sizes = _padded(x.abs().where(~x.isnan(), 0), rows * down, cols * along)
     amax = sizes.reshape(rows, down, cols, along).amax((1, 3))
     largest = torch.finfo(FORMATS[cast.fp8]).max
@@ -62,7 +63,7 @@ def _usage(x: Tensor, cast: Cast, source: torch.dtype, given: Tensor | None) -> 
         scale = _power(127 - inverse.int())
     else:
         used = amax if given is None else given.where(given > 0, amax)
-        scale = scale_for(used, cast.rule(source), cast.power_of_2)
+        scale = _scale_for(used, cast.rule(source), cast.power_of_2)
         inverse = scale.reciprocal()
     values = (x * _spread(scale, cast.kind, x.shape)).clamp(-largest, largest)
     values = values.where(~values.isnan(), torch.nan)  # One NaN, without a sign
@@ -76,7 +77,7 @@ def _counts(splits: Tensor, rows: int) -> list[int]:
 
 def _chunks(counts: list[int], rows: int) -> list[int]:
     """Of each member, and then those that are left."""
-    chunks = [count(n, CHUNK) for n in counts]
+    chunks = [cdiv(n, CHUNK) for n in counts]
     return [*chunks, storage.padded_rows(rows, len(counts)) // CHUNK - sum(chunks)]
 
 
@@ -201,7 +202,7 @@ def swizzle(
         return _swizzled(scales, inverse)[:out_rows, :out_cols]
     counts = _counts(splits, rows)
     chunks, unit = _chunks(counts, rows), WIDTHS[MX] if columnwise else 1
-    sizes, slots = [count(n, unit) for n in counts], [n * CHUNK // unit for n in chunks]
+    sizes, slots = [cdiv(n, unit) for n in counts], [n * CHUNK // unit for n in chunks]
     plain = sizes if compact else slots
     if not columnwise:
         if inverse:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from steadfuse.ops.quant.kinds import BLOCK, CHUNK, MX, ROW, SQUARE, TENSOR, WIDTHS
-from steadfuse.runtime.plan import Output
+from steadfuse.runtime.plan import Output, cdiv, round_up
 
 # E4M3 and E5M2, and then the same two on gfx942
 FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MOST_MEMBERS = 4096
 MOST_GROUPED_ROWS = 1 << 29
 
@@ -36,15 +35,6 @@ class Cast(NamedTuple):
 
 
 CAST_SCHEMA = ", ".join(f"{kind.__name__} {name}" for name, kind in Cast.__annotations__.items())
-
-
-def count(n: int, unit: int) -> int:
-    """`cdiv`, in the form that symbolic sizes simplify best."""
-    return (n + unit - 1) // unit
-
-
-def round_up(n: int, unit: int) -> int:
-    return count(n, unit) * unit
 
 
 def padded_rows(rows: int, members: int) -> int:
@@ -78,9 +68,9 @@ def scales_output(
         if columnwise and members is not None:
             return Output((rows, members), torch.float32, by_columns)
         return Output((rows, 1), torch.float32)
-    blocks = count(cols, WIDTHS[kind])
+    blocks = cdiv(cols, WIDTHS[kind])
     if kind == SQUARE:
-        return Output((count(rows, WIDTHS[kind]), blocks), torch.float32)
+        return Output((cdiv(rows, WIDTHS[kind]), blocks), torch.float32)
     if kind == BLOCK:
         return Output((rows, blocks), torch.float32, by_columns)
     if swizzled:

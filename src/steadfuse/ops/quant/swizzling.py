@@ -13,7 +13,7 @@ from steadfuse.ops.quant.kinds import CHUNK, MX, NAMES
 from steadfuse.ops.quant.ops import Quantized
 from steadfuse.ops.quant.planning import STRIP
 from steadfuse.runtime.autograd import is_recorded
-from steadfuse.runtime.plan import cdiv
+from steadfuse.runtime.plan import cdiv, round_up
 from steadfuse.runtime.platform import INTERPRET
 
 _FIELDS = ("scales", "columnwise_scales")
@@ -61,7 +61,7 @@ def _run(jobs: list[_Job], inverse: bool) -> list[Tensor]:
         down, across = cdiv(rows, CHUNK), cdiv(cols, 4)
         plain = (rows, cols, cols, 1) if inverse else (*x.shape, *x.stride())
         words.append((programs, x.data_ptr(), size, across, *plain))
-        programs, size = programs + down * cdiv(across, STRIP), size + cdiv(rows * cols, 512) * 512
+        programs, size = programs + down * cdiv(across, STRIP), size + round_up(rows * cols, 512)
     table = upload.vector(numpy.array(words, dtype=numpy.int64).ravel(), devices.pop())
     out = planned.swizzle_list(table.view(len(jobs), -1), size, programs, inverse)
     pairs = zip(jobs, words, strict=True)
