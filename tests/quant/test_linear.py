@@ -136,7 +136,7 @@ def casts(function):
     """(rowwise, columnwise) of each cast that `function` makes."""
     with PlannedCalls() as recorder:
         function()
-    return [args[3:5] for planner, args in recorder.calls if planner.signature.name == "_quantize"]
+    return [args[4:6] for planner, args in recorder.calls if planner.signature.name == "_quantize"]
 
 
 def test_only_the_usages_that_are_needed_are_made():

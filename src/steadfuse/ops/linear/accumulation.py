@@ -21,21 +21,33 @@ def main_grad_of(weight: Any) -> Tensor:
     return main_grad
 
 
-def is_asked_for(ctx: Any) -> bool:
-    """Whether this backward pass wants the weight's gradient, and not only the input's."""
+def is_asked_for(ctx: Any, position: int = 1) -> bool:
+    """Whether this backward pass wants the weight's gradient, and not only the input's.
+
+    `position` is the weight's among the tensors that the forward pass took.
+    """
     try:
-        return torch._C._will_engine_execute_node(ctx.next_functions[1][0])
+        return torch._C._will_engine_execute_node(ctx.next_functions[position][0])
     except RuntimeError:  # Its answer for a leaf that was named to `autograd.grad`
         return True
+
+
+def overwrites(weight: Any, first_microbatch: bool) -> bool:
+    return first_microbatch or bool(getattr(weight, "overwrite_main_grad", False))
 
 
 def accumulate(weight: Any, gradient: Tensor, overwrite: bool) -> Tensor | None:
     """Returns what autograd is to take as the weight's gradient."""
     main_grad = main_grad_of(weight)
-    if overwrite or getattr(weight, "overwrite_main_grad", False):
+    if overwrites(weight, overwrite):
         main_grad.copy_(gradient)
     else:
         main_grad.add_(gradient)
+    return stand_in(weight)
+
+
+def stand_in(weight: Any) -> Tensor | None:
+    """For a gradient that has gone into `main_grad`."""
     if not hasattr(weight, "grad_added_to_main_grad"):
         return None
     # Megatron's hooks run only for a gradient, and add it to main_grad if they ask for zeros.

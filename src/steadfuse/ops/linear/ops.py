@@ -125,20 +125,20 @@ class _Linear(torch.autograd.Function):
         return dx, dw, dyq.sums if need_bias else None, *[None] * 5
 
 
-def _output_dtype(x: Any, weight: Tensor) -> torch.dtype:
+def output_dtype(x: Any, weight: Tensor, name: str = "input") -> torch.dtype:
     if not isinstance(x, Tensor):
-        raise not_a_tensor("input", x)
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(f"input must be [..., {weight.shape[1]}], got shape {list(x.shape)}")
+        raise not_a_tensor(name, x)
+    if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
+        raise ValueError(f"{name} must be [..., {weight.shape[-1]}], got shape {list(x.shape)}")
     if x.device != weight.device:
-        raise ValueError(f"input is on {x.device}, but weight on {weight.device}")
-    check_float("input", x)
+        raise ValueError(f"{name} is on {x.device}, but weight on {weight.device}")
+    check_float(name, x)
     check_float("weight", weight)
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     if x.dtype != weight.dtype:
         raise TypeError(
-            f"outside autocast, input must be {weight.dtype} as weight is, got {x.dtype}"
+            f"outside autocast, {name} must be {weight.dtype} as weight is, got {x.dtype}"
         )
     return x.dtype
 
@@ -151,7 +151,7 @@ def linear(
     cached: Results | None = None,
 ) -> Tensor:
     """`cached` is from `quantize_weight`."""
-    dtype, training = _output_dtype(x, weight), torch.is_grad_enabled()
+    dtype, training = output_dtype(x, weight), torch.is_grad_enabled()
     rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if not settings.casts:
         y = accumulation.AccumulatingLinear.apply(rows, weight, bias, dtype, settings.overwrite)

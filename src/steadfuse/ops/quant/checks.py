@@ -28,6 +28,10 @@ def members_of(splits: TensorLike | None, rows: int) -> int | None:
     return splits.shape[0]
 
 
+def rows_of(x: TensorLike, index: TensorLike | None) -> int:
+    return (x if index is None else index).shape[0]
+
+
 def _require(name: str, tensor: TensorLike, expected: Output) -> None:
     if tensor.dtype != expected.dtype or tuple(tensor.shape) != tuple(expected.shape):
         raise ValueError(
@@ -40,6 +44,7 @@ def quantize(
     x: TensorLike,
     splits: TensorLike | None,
     amax: TensorLike | None,
+    index: TensorLike | None,
     rowwise: bool,
     columnwise: bool,
     bias_gradient: bool,
@@ -50,7 +55,7 @@ def quantize(
     The scale of a whole tensor is in the rowwise usage's place, whichever are asked for.
     """
     check_float("x", x)
-    cast, (rows, cols) = Cast(*settings), x.shape
+    cast, rows, cols = Cast(*settings), rows_of(x, index), x.shape[1]
     members = members_of(splits, rows)
     whole = storage.scales_output(TENSOR, (rows, cols), members, False, False)
     if amax is not None:

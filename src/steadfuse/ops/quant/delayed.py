@@ -103,11 +103,15 @@ def _record(token: Tensor, amaxes: Sequence[Tensor], state: State) -> Tensor:
     return token
 
 
+def _record_copies(token: Tensor, amaxes: list[Tensor], *state: Any) -> Tensor:
+    """A compiler reuses the memory of what an op was given."""
+    return _record(token.clone(), torch.cat(amaxes).chunk(len(amaxes)), State(*state))
+
+
 _recorded = OPS.opaque(
     "_record_amaxes(Tensor token, Tensor[] amaxes, Tensor history, Tensor amax, bool most_recent, "
     "str group) -> Tensor",
-    # Copies, since a compiler reuses the memory of what an op was given.
-    lambda token, amaxes, *state: _record(token.clone(), torch.cat(amaxes).split(1), State(*state)),
+    _record_copies,
     lambda token, *_: torch.empty_like(token),
     tags=[torch.Tag.cudagraph_unsafe],
 )

@@ -61,7 +61,7 @@ class Quantized:
         return values.view(self.shape)
 
 
-def _on_device(splits: Any, rows: int, device: torch.device) -> Tensor | None:
+def splits_on_device(splits: Any, rows: int, device: torch.device) -> Tensor | None:
     if splits is None or isinstance(splits, Tensor):
         return splits
     if not isinstance(splits, (list, tuple)) or not all(isinstance(n, int) for n in splits):
@@ -121,7 +121,7 @@ def quantize(
 
     result = Quantized(tuple(x.shape), x.dtype, kinds.NAMES[cast.kind])
     rows, cols = result.matrix_shape()
-    splits = _on_device(splits, rows, x.device)
+    splits = splits_on_device(splits, rows, x.device)
     wanted = bool(rowwise), bool(columnwise), bool(bias_gradient)
     data, scales, turned, turned_scales, measured, sums, offsets = planned.quantize(
         x if x.dim() == 2 else x.reshape(rows, cols), splits, amax, wanted, cast

@@ -12,8 +12,8 @@ from steadfuse.runtime.plan import Output
 from steadfuse.runtime.registry import OPS
 
 _quantize = OPS.planned(
-    "_quantize(Tensor x, Tensor? splits, Tensor? amax, bool rowwise, bool columnwise, "
-    f"bool bias_gradient, {CAST_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
+    "_quantize(Tensor x, Tensor? splits, Tensor? amax, Tensor? index, bool rowwise, "
+    f"bool columnwise, bool bias_gradient, {CAST_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
     outputs=checks.quantize,
     launches=planning.quantize,
     reference=reference.quantize,
@@ -57,8 +57,13 @@ class Results(NamedTuple):
 
 
 def quantize(
-    x: Tensor, splits: Any, amax: Any, wanted: tuple[bool, bool, bool], cast: Cast
+    x: Tensor,
+    splits: Any,
+    amax: Any,
+    wanted: tuple[bool, bool, bool],
+    cast: Cast,
+    index: Any = None,
 ) -> Results:
-    """`wanted` is (rowwise, columnwise, the sums of the columns)."""
-    data, scales, turned, turned_scales, *rest = _quantize(x, splits, amax, *wanted, *cast)
+    """`wanted` is (rowwise, columnwise, the sums of the columns). `index` gathers x's rows."""
+    data, scales, turned, turned_scales, *rest = _quantize(x, splits, amax, index, *wanted, *cast)
     return Results(data, scales, turned, scales if cast.kind == TENSOR else turned_scales, *rest)

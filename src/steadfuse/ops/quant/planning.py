@@ -15,12 +15,14 @@ from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2, roun
 _FLAT = 1024  # Elements for each program of an elementwise kernel
 
 
-def matrix(x: TensorMeta) -> tuple[Any, ...]:
-    """As kernels take one. A vector is a column."""
+def matrix(x: TensorMeta, index: TensorMeta | None = None) -> tuple[Any, ...]:
+    """As kernels take one. A vector is a column. `index` is dense, and picks x's rows."""
+    if index is not None:
+        return x, index.shape[0], *matrix(x)[2:], index
     return x, *(*x.shape, 1)[:2], *(*x.strides, 1)[:2]
 
 
-def _reading(x: TensorMeta) -> dict[str, Any]:
+def reading(x: TensorMeta) -> dict[str, Any]:
     dense = x.strides[1] == 1
     align = math.gcd(16 // x.dtype.itemsize, x.shape[1], x.strides[0]) if dense else 1
     # Two classes and no more, since a transposed usage's columns are the tokens.
@@ -40,6 +42,14 @@ def clear(plan: Plan, buffers: list[TensorMeta]) -> None:
     plan.launch(clear_kernel, (cdiv(max(n for _, n in jobs), _FLAT),), jobs=jobs, BLOCK=_FLAT)
 
 
+def splitting(splits: TensorMeta, rows: int) -> dict[str, Any]:
+    """What `counts_of` takes."""
+    (members,) = splits.shape
+    unaligned = splits._replace(aligned=False)  # So that a slice is no reason to compile
+    width = max(256, next_power_of_2(members))
+    return dict(splits=(unaligned, splits.strides[0], members, rows), MEMBERS=width)
+
+
 def group_table(
     plan: Plan, splits: TensorMeta | None, rows: int, offsets: TensorMeta | None = None
 ) -> TensorMeta | None:
@@ -55,34 +65,32 @@ def group_table(
         (members + 1,),
         table_ptr=table,
         offsets_ptr=offsets,
-        splits_ptr=splits,
-        stride=splits.strides[0],
-        n_members=members,
-        n_rows=rows,
         n_chunks=chunks,
-        MEMBERS=max(256, next_power_of_2(members)),
+        **splitting(splits, rows),
     )
     return table
 
 
 def _measure(
-    plan: Plan, x: TensorMeta, table: Any, given: Any, inverses: list[Any], cast: Cast
+    plan: Plan, source: Any, table: Any, given: Any, inverses: list[Any], cast: Cast
 ) -> list[Any]:
     """Fills the `inverses` of each usage that has any, and returns their scales."""
     from steadfuse.ops.quant.kernels import measure
+
+    x, rows, cols = source[:3]
 
     def twins() -> list[Any]:
         return [i and plan.scratch(i.shape, i.dtype, i.strides) for i in inverses]
 
     amaxes, scales = [plan.outputs[4], None] if cast.kind == TENSOR else twins(), twins()
     clear(plan, [amax for amax in amaxes if amax])
-    rows = table.shape[0] * CHUNK if table else x.shape[0]
-    n_tiles, walk = _cover(rows, x.shape[1], tiles.MEASURES[cast.kind])
+    rows = table.shape[0] * CHUNK if table else rows
+    n_tiles, walk = _cover(rows, cols, tiles.MEASURES[cast.kind])
     plan.launch(
         measure.measure_kernel,
         # With an amax given there is mostly nothing to do, which few programs find out sooner.
         (min(n_tiles, 8 * plan.gpu.multiprocessors) if given else n_tiles,),
-        x=matrix(x),
+        x=source,
         rowwise=amaxes[0] and matrix(amaxes[0]),
         columnwise=amaxes[1] and matrix(amaxes[1]),
         given_ptr=given,
@@ -92,7 +100,7 @@ def _measure(
         RUN=tiles.MEASURES[cast.kind].run,
         KEEP_OVERFLOW=cast.keep_overflow,
         **walk,
-        **_reading(x),
+        **reading(x),
     )
     triples = zip(amaxes, scales, inverses, strict=True)
     jobs = tuple((*job, math.prod(job[0].shape)) for job in triples if job[0])
@@ -113,6 +121,7 @@ def quantize(
     x: TensorMeta,
     splits: TensorMeta | None,
     given: TensorMeta | None,
+    index: TensorMeta | None,
     rowwise: bool,
     columnwise: bool,
     bias_gradient: bool,
@@ -123,7 +132,8 @@ def quantize(
     require_fp8(plan.gpu)
     cast, x = Cast(*settings), untransposed(plan, x)
     data, inverses, turned_data, turned_inverses, amax, bias_sums, offsets = plan.outputs
-    table = group_table(plan, splits, x.shape[0], offsets)
+    source = matrix(x, index)
+    table = group_table(plan, splits, source[1], offsets)
 
     # The tiles reach to the end of all padding, where they write zeros.
     ends = [data.shape] * rowwise + [turned_data.shape[::-1]] * columnwise
@@ -138,7 +148,7 @@ def quantize(
         kind, width = BLOCK, tile.cols
     elif kind in (TENSOR, ROW):
         measured = [i if i.dtype == torch.float32 else None for i in scales]
-        scales = _measure(plan, x, table, given, measured, cast)
+        scales = _measure(plan, source, table, given, measured, cast)
 
     sums = (
         plan.scratch((cdiv(rows, tile.rows), x.shape[1]), torch.float32) if bias_gradient else None
@@ -147,7 +157,7 @@ def quantize(
     plan.launch(
         kernels.quantize_kernel,
         (n_tiles,),
-        x=matrix(x),
+        x=source,
         rowwise=(matrix(data), matrix(scales[0])) if rowwise else None,
         columnwise=(matrix(turned_data), matrix(scales[1])) if columnwise else None,
         sums=sums and matrix(sums),
@@ -162,7 +172,7 @@ def quantize(
         NATIVE=casts_exactly(plan.gpu),
         KEEP_OVERFLOW=cast.keep_overflow,
         **walk,
-        **_reading(x),
+        **reading(x),
     )
     if sums:
         plan.launch(
@@ -206,9 +216,9 @@ def dequantize(
         KIND=kind,
         WIDTH=WIDTHS.get(kind, 1),
         SWIZZLED=swizzled,
-        OUT_ALIGN=_reading(out)["ALIGN"],
+        OUT_ALIGN=reading(out)["ALIGN"],
         **walk,
-        **_reading(data),
+        **reading(data),
     )
 
 

@@ -70,7 +70,7 @@ def _usage(x: Tensor, cast: Cast, source: torch.dtype, given: Tensor | None) -> 
     return values.to(FORMATS[cast.fp8]).view(torch.uint8), inverse, amax
 
 
-def _counts(splits: Tensor, rows: int) -> list[int]:
+def counts_of(splits: Tensor, rows: int) -> list[int]:
     ends = splits.long().clamp(0, rows).cumsum(0).clamp(max=rows)
     return ends.diff(prepend=ends.new_zeros(1)).tolist()
 
@@ -128,12 +128,13 @@ def _group_usage(
     return values if columnwise else _moved(values, counts, slots, counts, rows), inverse, amax
 
 
-def quantize(x: Tensor, splits: Tensor | None, given: Tensor | None, *settings: Any) -> list[Any]:
-    expected = checks.quantize(x, splits, given, *settings)
+def quantize(x: Tensor, splits: Any, given: Any, index: Any, *settings: Any) -> list[Any]:
+    expected = checks.quantize(x, splits, given, index, *settings)
+    x = x if index is None else x[index]
     rowwise, columnwise, bias_gradient = settings[:3]
     cast, wide = Cast(*settings[3:]), x.float()
     wide = wide.where(wide.isfinite(), torch.nan) if cast.keep_overflow else wide
-    counts = [len(x)] if splits is None else _counts(splits, len(x))
+    counts = [len(x)] if splits is None else counts_of(splits, len(x))
     results: list[Any] = [0] * len(expected)
     for turned in [False] * rowwise + [True] * columnwise:
         shape = expected[2 * turned].shape
@@ -169,7 +170,7 @@ def dequantize(
 ) -> Tensor:
     values = data.float()
     if splits is not None:
-        counts = _counts(splits, rows)
+        counts = counts_of(splits, rows)
         chunks = _chunks(counts, rows)
         slots = [n * CHUNK for n in chunks]
         values = values if columnwise else _moved(values, counts, counts, slots, sum(slots))
@@ -200,7 +201,7 @@ def swizzle(
 ) -> Tensor:
     if splits is None:
         return _swizzled(scales, inverse)[:out_rows, :out_cols]
-    counts = _counts(splits, rows)
+    counts = counts_of(splits, rows)
     chunks, unit = _chunks(counts, rows), WIDTHS[MX] if columnwise else 1
     sizes, slots = [cdiv(n, unit) for n in counts], [n * CHUNK // unit for n in chunks]
     plain = sizes if compact else slots

@@ -31,26 +31,30 @@ def chunk_of(table_ptr: tl.tensor, chunk: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def counts_of(splits: tl.tuple, MEMBERS: tl.constexpr) -> tl.tensor:
+    """Each member's rows, cut down to what fits. `splits` is (pointer, stride, members, rows)."""
+    ptr, stride, n_members, n_rows = splits
+    members = tl.arange(0, MEMBERS)
+    asked = tl.load(ptr + members.to(tl.int64) * stride, mask=members < n_members, other=0)
+    asked = tl.minimum(tl.maximum(asked.to(tl.int64), 0), n_rows)
+    ends = tl.cumsum(asked, 0)
+    return (tl.minimum(ends, n_rows) - tl.minimum(ends - asked, n_rows)).to(tl.int32)
+
+
+@triton.jit
 def table_kernel(
     table_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
-    splits_ptr: tl.tensor,
-    stride: tl.tensor,
-    n_members: tl.tensor,
-    n_rows: tl.tensor,
+    splits: tl.tuple,
     n_chunks: tl.tensor,
     MEMBERS: tl.constexpr,
 ) -> None:
-    """A program for each member, and one for what is left. Splits are cut down to what fits.
+    """A program for each member, and one for what is left.
 
     `offsets` gets three rows: each member's rows, its first row, and its first padded row.
     """
-    member = tl.program_id(0)
-    members = tl.arange(0, MEMBERS)
-    asked = tl.load(splits_ptr + members.to(tl.int64) * stride, mask=members < n_members, other=0)
-    asked = tl.minimum(tl.maximum(asked.to(tl.int64), 0), n_rows)
-    ends = tl.cumsum(asked, 0)
-    counts = (tl.minimum(ends, n_rows) - tl.minimum(ends - asked, n_rows)).to(tl.int32)
+    member, members = tl.program_id(0), tl.arange(0, MEMBERS)
+    counts, n_members, n_rows = counts_of(splits, MEMBERS), splits[2], splits[3]
     earlier = tl.where(members < member, counts, 0)
     row, first = tl.sum(earlier), tl.sum(tl.cdiv(earlier, CHUNK))
     block, live = tl.sum(tl.cdiv(earlier, 32)), tl.sum(tl.where(members == member, counts, 0))

@@ -1,8 +1,9 @@
 """Where a tile's values and scales are.
 
 A *usage* is a matrix whose blocks run along its rows: x itself, or for the columnwise usage its
-transpose. A *matrix* is (pointer, rows, columns, row stride, column stride). A *padded* row is
-counted as if each member of a group began a new chunk.
+transpose. A *matrix* is (pointer, rows, columns, row stride, column stride), and then an index if
+its rows are gathered by one. A *padded* row is counted as if each member of a group began a new
+chunk.
 """
 
 import triton
@@ -59,16 +60,19 @@ def window(
     DENSE is the axis whose stride is known to be 1, or None. ALIGN divides the columns and the row
     stride. With a RUN, the rows are dealt out: 8 rows in runs of 4 come as 0 4 1 5 2 6 3 7.
     """
-    ptr, n_rows, n_cols, row_stride, col_stride = matrix
+    ptr, n_rows, n_cols, row_stride, col_stride = matrix[:5]
     rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     if RUN > 1:
         rows = rows % (ROWS // RUN) * RUN + rows // (ROWS // RUN)
     inside = rows < _count(n_rows - row, most_rows)
+    rows += row
+    if len(matrix) > 5:
+        rows = tl.load(matrix[5] + rows, mask=inside, other=0).to(tl.int64)
     inside &= cols < _count(n_cols - column, COLS) // ALIGN * ALIGN
     if DENSE == 0:
-        ptr += row + rows
+        ptr += rows
     else:
-        ptr += (row + rows) * (row_stride // ALIGN * ALIGN)
+        ptr += rows * (row_stride // ALIGN * ALIGN)
     if DENSE == 1:
         ptr += column + cols
     else:
