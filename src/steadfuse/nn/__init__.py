@@ -2,6 +2,8 @@
 
 from steadfuse.nn.amax_history import AmaxHistory
 from steadfuse.nn.attention import DotProductAttention
+from steadfuse.nn.experts import GroupedMLP, MoE
+from steadfuse.nn.grouped_linear import GroupedLinear
 from steadfuse.nn.linear import Linear
 from steadfuse.nn.multihead import MultiheadAttention
 from steadfuse.nn.softmax import FusedScaleMaskSoftmax
@@ -10,6 +12,9 @@ __all__ = [
     "AmaxHistory",
     "DotProductAttention",
     "FusedScaleMaskSoftmax",
+    "GroupedLinear",
+    "GroupedMLP",
     "Linear",
+    "MoE",
     "MultiheadAttention",
 ]

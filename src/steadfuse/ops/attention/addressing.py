@@ -1,66 +1,42 @@
 """Tensors and sizes in the forms that the attention kernels take."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from steadfuse.ops.attention import hashing
 from steadfuse.ops.attention.problem import THD, UNBOUNDED, Problem, Sizes, to_bhsd
-from steadfuse.ops.layout.planning import copy_rows, divisor, untransposed
-from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, contiguous_strides
+from steadfuse.ops.layout.planning import (
+    VECTOR,
+    contiguous,
+    divisor,
+    in_vectors,
+    outer_strides,
+    vectorised,
+)
+from steadfuse.runtime.plan import Plan, TensorMeta
 
 Operand = tuple[TensorMeta, int, int, int]
-
-_VECTOR = 8
 
 
 def as_bhsd(x: TensorMeta, layout: int) -> TensorMeta:
     return x._replace(shape=to_bhsd(x.shape, layout, 1), strides=to_bhsd(x.strides, layout, 0))
 
 
-def _strides(x: TensorMeta) -> list[int]:
-    """Of batch, heads and tokens. Where there is but one, any stride will do."""
-    return [s if n > 1 else 16 for n, s in zip(x.shape[:3], x.strides, strict=False)]
-
-
-def in_vectors(x: TensorMeta) -> bool:
-    """Whether the rows of x, which is bhsd, can be read as 16-byte vectors and by the TMA."""
-    strides = _strides(x)
-    whole = math.gcd(_VECTOR, x.shape[3], *strides) == _VECTOR
-    return whole and x.aligned and x.strides[3] == 1 and all(strides[1:])
-
-
-def operand(x: TensorMeta, unit: int = _VECTOR) -> Operand:
-    batch, head, token = _strides(x)
+def operand(x: TensorMeta, unit: int = VECTOR) -> Operand:
+    batch, head, token = outer_strides(x)
     return x, batch // unit, head // unit, token // unit
 
 
 def destination(x: TensorMeta, features: int) -> Operand:
-    if features % _VECTOR:
+    if features % VECTOR:
         return operand(x, 1)
     if math.prod(x.shape) and not in_vectors(x):
         raise ValueError(f"a result needs aligned, dense rows, got strides {list(x.strides)}")
     return operand(x)
 
 
-def padded_scratch(plan: Plan, shape: Sequence[int], dtype: Any) -> TensorMeta:
-    return plan.scratch((*shape[:-1], cdiv(shape[-1], _VECTOR) * _VECTOR), dtype)
-
-
 def operands(plan: Plan, *tensors: TensorMeta) -> list[Operand]:
-    """Each bhsd tensor where it lies, or a copy of it if that is not `in_vectors`."""
-    usable = [x if in_vectors(x) else padded_scratch(plan, x.shape, x.dtype) for x in tensors]
-    pairs = zip(usable, tensors, strict=True)
-    copy_rows(plan, [(out, untransposed(plan, x)) for out, x in pairs if out is not x])
-    return [operand(x) for x in usable]
-
-
-def contiguous(plan: Plan, x: TensorMeta) -> TensorMeta:
-    if x.strides == contiguous_strides(x.shape):
-        return x
-    copy = plan.scratch(x.shape, x.dtype)
-    copy_rows(plan, [(copy, x)])
-    return copy
+    return [operand(x) for x in vectorised(plan, *tensors)]
 
 
 def vector(x: TensorMeta | None) -> tuple[TensorMeta, int] | None:

@@ -9,7 +9,7 @@ from steadfuse.ops.attention import addressing, tiles
 from steadfuse.ops.attention.addressing import as_bhsd, destination
 from steadfuse.ops.attention.checks import MOST_TOKENS
 from steadfuse.ops.attention.problem import LARGEST_HEAD, THD, Problem, Sizes, sizes_of
-from steadfuse.ops.layout.planning import divisor
+from steadfuse.ops.layout.planning import contiguous, divisor, padded_scratch
 from steadfuse.ops.softmax.planning import sink_gradient as add_up_sink
 from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2
 
@@ -156,10 +156,10 @@ def backward_into(plan: Plan, *args: Any) -> None:
         n.heads,
         dq=destination(as_bhsd(dq, p.layout), n.d_qk),
         sink_terms=sink_terms,
-        dlse_ptr=dlse and addressing.contiguous(plan, dlse),
+        dlse_ptr=dlse and contiguous(plan, dlse),
         out=out,
-        gain_ptr=None if p.is_plain() else addressing.contiguous(plan, details),
-        lse_ptr=addressing.contiguous(plan, lse),
+        gain_ptr=None if p.is_plain() else contiguous(plan, details),
+        lse_ptr=contiguous(plan, lse),
         sink=addressing.vector(p.sink),
         **shared,
     )
@@ -183,7 +183,7 @@ def _key_gradients(
     finals = targets = [destination(x, x.shape[3]) for x in (dk, dv)]
     if parts > 1:
         shapes = [(n.batch, n.kv_heads * parts, n.keys, x.shape[3]) for x in (dk, dv)]
-        sums = [addressing.padded_scratch(plan, shape, torch.float32) for shape in shapes]
+        sums = [padded_scratch(plan, shape, torch.float32) for shape in shapes]
         targets = [destination(x, shape[3]) for x, shape in zip(sums, shapes, strict=True)]
     gradients = dict(dk=targets[0], dv=targets[1], share=divisor(group // parts))
     _launch_tiles(plan, attention_dkv_kernel, p, n, tile, n.kv_heads * parts, **gradients, **shared)
@@ -231,7 +231,7 @@ def add_sink(plan: Plan, out: TensorMeta, lse: TensorMeta, sink: TensorMeta) -> 
         new_out=destination(plan.outputs[0], out.shape[3]),
         new_lse_ptr=plan.outputs[1],
         out=addressing.operands(plan, out)[0],
-        lse_ptr=addressing.contiguous(plan, lse),
+        lse_ptr=contiguous(plan, lse),
         sink=addressing.vector(sink),
         D_V=out.shape[3],
     )
@@ -251,7 +251,7 @@ def sink_gradient(
         sink_terms=sink_terms,
         dout=dout_operand,
         out=out_operand,
-        lse_ptr=addressing.contiguous(plan, lse),
+        lse_ptr=contiguous(plan, lse),
         sink=addressing.vector(sink),
         D_V=out.shape[3],
     )

@@ -2,11 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2
+from steadfuse.runtime.plan import (
+    Plan,
+    TensorMeta,
+    cdiv,
+    contiguous_strides,
+    next_power_of_2,
+    round_up,
+)
 
 Divisor = tuple[int, int, int]
 
+VECTOR = 8  # Elements, which are at least 16 bytes in any float that is not FP8
 _TILE = 4096
 _FEWEST_ELEMENTS = 1 << 16  # Below this, a second launch costs more than scattered reads.
 
@@ -87,3 +96,35 @@ def copy_rows(plan: Plan, pairs: Sequence[tuple[TensorMeta, TensorMeta]]) -> Non
         COLS=cols,
         num_warps=4,
     )
+
+
+def outer_strides(x: TensorMeta) -> list[int]:
+    """All but the last. Along a dimension of one, any stride will do."""
+    return [s if n > 1 else 16 for n, s in zip(x.shape[:-1], x.strides, strict=False)]
+
+
+def in_vectors(x: TensorMeta) -> bool:
+    """Whether the rows of x can be read as 16-byte vectors and by the TMA."""
+    strides = outer_strides(x)
+    whole = math.gcd(VECTOR, x.shape[-1], *strides) == VECTOR
+    return whole and x.aligned and x.strides[-1] == 1 and all(strides)
+
+
+def padded_scratch(plan: Plan, shape: Sequence[int], dtype: Any) -> TensorMeta:
+    return plan.scratch((*shape[:-1], round_up(shape[-1], VECTOR)), dtype)
+
+
+def vectorised(plan: Plan, *tensors: TensorMeta) -> list[TensorMeta]:
+    """Each tensor where it lies, or a padded copy of it if that is not `in_vectors`."""
+    usable = [x if in_vectors(x) else padded_scratch(plan, x.shape, x.dtype) for x in tensors]
+    pairs = zip(usable, tensors, strict=True)
+    copy_rows(plan, [(out, untransposed(plan, x)) for out, x in pairs if out is not x])
+    return usable
+
+
+def contiguous(plan: Plan, x: TensorMeta) -> TensorMeta:
+    if x.strides == contiguous_strides(x.shape):
+        return x
+    copy = plan.scratch(x.shape, x.dtype)
+    copy_rows(plan, [(copy, x)])
+    return copy

@@ -175,16 +175,24 @@ def quantize(
         **reading(x),
     )
     if sums:
-        plan.launch(
-            kernels.add_sums_kernel,
-            (cdiv(x.shape[1], 32), splits.shape[0] if splits else 1),
-            out_ptr=bias_sums,
-            sums=matrix(sums),
-            offsets_ptr=splits and offsets,
-            ROWS=tile.rows,
-            STEP=128,
-            COLS=32,
-        )
+        add_sums(plan, bias_sums, sums, splits and offsets, tile.rows)
+
+
+def add_sums(
+    plan: Plan,
+    out: TensorMeta,
+    sums: TensorMeta,
+    offsets: Any = None,
+    rows: int = 1,
+    step: int = 128,
+) -> None:
+    """Adds up the rows of `sums`, `step` at a time. In a group, each stands for `rows` rows."""
+    from steadfuse.ops.quant.kernels.quantize import add_sums_kernel
+
+    cols = 4096 // step
+    grid = (cdiv(sums.shape[1], cols), out.shape[0] if offsets else 1)
+    args = dict(out_ptr=out, sums=matrix(sums), offsets_ptr=offsets)
+    plan.launch(add_sums_kernel, grid, **args, ROWS=rows, STEP=step, COLS=cols)
 
 
 def dequantize(

@@ -1,0 +1,1 @@
+"""Grouped matrix products, and the mixture of experts that is built on them."""

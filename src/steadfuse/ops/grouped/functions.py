@@ -1,0 +1,171 @@
+"""The forward and backward passes of a grouped linear layer, and of gated experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadfuse.ops.grouped import planned
+from steadfuse.ops.grouped.problem import Gate, Product
+from steadfuse.ops.grouped.routing import combine
+from steadfuse.ops.grouped.stage import Kept, Stage, Usages, bias_gradient
+from steadfuse.ops.linear.accumulation import is_asked_for, refuse_second_derivative
+from steadfuse.ops.quant.kinds import TENSOR
+from steadfuse.ops.quant.recipes import GRADIENT, INPUT
+
+_KEPT = len(Kept._fields)
+
+
+def _kept(x: tuple[Any, Any], x_usages: Usages, weight: Usages) -> Kept:
+    return Kept(*x, x_usages.amax, *weight.columnwise, weight.amax)
+
+
+def _wants_weight(ctx: Any, stage: Stage, needed: bool, position: int) -> bool:
+    return needed and (not stage.settings.accumulate or is_asked_for(ctx, position))
+
+
+class GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Any,
+        splits: Tensor,
+        stage: Stage,
+        cached: Any,
+        history: Any,
+        needs: tuple[bool, ...],
+    ) -> Any:
+        need_x, need_weight, _ = needs
+        xq = stage.usages(INPUT, x, splits, None, history, None, (True, need_weight))
+        wq = stage.weight_usages(weight, cached, history, need_x)
+        ctx.save_for_backward(
+            *_kept(xq.columnwise if need_weight else (None, None), xq, wq), splits
+        )
+        ctx.stage, ctx.needs, ctx.features = stage, needs, x.shape[1]
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        p = stage.forward_product(xq, wq, splits, None, weight.shape[1], x.shape[1], bias, None)
+        return planned.product(*p, True)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        refuse_second_derivative()
+        *saved, splits = ctx.saved_tensors
+        kept, stage, (need_x, need_weight, need_bias) = Kept(*saved), ctx.stage, ctx.needs
+        need_weight = _wants_weight(ctx, stage, need_weight, 1)
+        dx = dw = db = None
+        if need_x or need_weight:
+            wanted = (need_x, need_weight)
+            dyq = stage.usages(GRADIENT, dy, splits, None, stage.history(), None, wanted)
+            dyq = stage.recorded(dyq, kept)
+        if need_x:
+            p = stage.backward_product(dyq, kept, splits, None, ctx.features, dy.shape[1], None)
+            dx = planned.product(*p, True)
+        if need_weight:
+            dw = stage.weight_gradient(dyq, None, kept, None, splits, dy.shape[0])
+        if need_bias:
+            db = bias_gradient(dy, None, None, splits, ctx.bias_dtype)
+        return dx, dw, db, *[None] * 5
+
+
+def _row_dots(dy: Tensor, index: Any, bias: Tensor, splits: Tensor) -> Any:
+    """Of each row of dy with its member's bias."""
+    left, right = (dy, None, index, TENSOR), (bias.to(dy.dtype)[:, None], None, False, TENSOR)
+    p = Product(*left, *right, splits, 1, dy.shape[1], True, torch.float32, None, None)
+    return planned.product(*p, True)[:, 0]
+
+
+class Experts(torch.autograd.Function):
+    """With `tokens` and `rows` from `route`, x is gathered and the result combined.
+
+    Of the activations it keeps x and z. The scale's gradient is the dot product of h before its
+    scale with h's gradient, so the second product's result is not needed for it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        b1: Any,
+        b2: Any,
+        scale: Any,
+        splits: Tensor,
+        tokens: Any,
+        rows: Any,
+        gate: Gate,
+        scale_bias: bool,
+        stages: tuple[Stage, Stage],
+        cached: tuple[Any, Any],
+        histories: tuple[Any, Any],
+        needs: tuple[bool, ...],
+    ) -> Any:
+        (first, second), (need_x, need_w1, need_w2, need_b1, _, need_scale) = stages, needs
+        keep_z = need_x or need_w1 or need_w2 or need_b1 or need_scale
+        hidden, features = x.shape[1], w2.shape[2]
+
+        # Gathered, even FP8 would be larger than the tokens themselves.
+        keep_cast = need_w1 and (tokens is None or not first.settings.casts)
+        xq = first.usages(INPUT, x, splits, tokens, histories[0], None, (True, keep_cast))
+        wq = first.weight_usages(w1, cached[0], histories[0], need_x)
+        kept = _kept(xq.columnwise if keep_cast else (x if need_w1 else None, None), xq, wq)
+        p = first.forward_product(xq, wq, splits, tokens, 2 * features, hidden, b1, scale)
+        h, z, amax = planned.gated(*p, *gate, keep_z, second.measures(INPUT))
+
+        amax = amax if second.measures(INPUT) else None
+        xq = second.usages(INPUT, h, splits, None, histories[1], amax, (True, False))
+        wq = second.weight_usages(w2, cached[1], histories[1], keep_z)
+        terms = (b2, scale if scale_bias and b2 is not None else None)
+        p = second.forward_product(xq, wq, splits, None, w2.shape[1], features, *terms)
+        y = planned.product(*p, tokens is None)
+
+        ctx.save_for_backward(
+            *kept, *_kept((None, None), xq, wq), z, b2, scale, splits, tokens, rows
+        )
+        ctx.stages, ctx.needs, ctx.gate, ctx.scale_bias = stages, needs, gate, scale_bias
+        ctx.keep_z, ctx.hidden, ctx.b1_dtype = keep_z, hidden, None if b1 is None else b1.dtype
+        return y if tokens is None else combine(y, rows)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        refuse_second_derivative()
+        saved = ctx.saved_tensors
+        kept1, kept2 = Kept(*saved[:_KEPT]), Kept(*saved[_KEPT : 2 * _KEPT])
+        z, b2, scale, splits, tokens, rows = saved[2 * _KEPT :]
+        need_x, need_w1, need_w2, need_b1, need_b2, need_scale = ctx.needs
+        first, second = ctx.stages
+        need_w1 = _wants_weight(ctx, first, need_w1, 1)
+        need_w2 = _wants_weight(ctx, second, need_w2, 2)
+        dx = dw1 = dw2 = db1 = db2 = ds = None
+        if need_b2:
+            db2 = bias_gradient(dy, tokens, scale if ctx.scale_bias else None, splits, b2.dtype)
+        if not ctx.keep_z:
+            return dx, dw1, dw2, db1, db2, *[None] * 10
+
+        dyq = second.usages(GRADIENT, dy, splits, tokens, second.history(), None, (True, need_w2))
+        dyq = second.recorded(dyq, kept2)
+        p = second.backward_product(dyq, kept2, splits, tokens, z.shape[1] // 2, dy.shape[1], scale)
+        measure = first.measures(GRADIENT)
+        dz, h, sums, amax = planned.gate_gradient(*p, *ctx.gate, z, need_w2, need_scale, measure)
+        if need_w2:
+            dw2 = second.weight_gradient(dyq, tokens, Kept(h, *kept2[1:]), None, splits, z.shape[0])
+        del dyq, p, h
+        if need_scale:
+            with_bias = ctx.scale_bias and b2 is not None
+            ds = (sums + _row_dots(dy, tokens, b2, splits) if with_bias else sums).to(scale.dtype)
+
+        if need_b1:
+            db1 = bias_gradient(dz, None, None, splits, ctx.b1_dtype)
+        if need_x or need_w1:
+            known = (first.history(), amax if measure else None)
+            dzq = first.usages(GRADIENT, dz, splits, None, *known, (need_x, need_w1))
+            dzq = first.recorded(dzq, kept1)
+        if need_x:
+            p = first.backward_product(dzq, kept1, splits, None, ctx.hidden, z.shape[1], None)
+            dx = planned.product(*p, tokens is None)
+            dx = dx if tokens is None else combine(dx, rows)
+        if need_w1:
+            dw1 = first.weight_gradient(dzq, None, kept1, tokens, splits, z.shape[0])
+        return dx, dw1, dw2, db1, db2, ds, *[None] * 9

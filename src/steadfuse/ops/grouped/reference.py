@@ -1,0 +1,118 @@
+"""Grouped products in plain PyTorch, with sums in fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from steadfuse.ops.grouped.problem import Gate, Outer, Product, gated_arguments
+from steadfuse.ops.quant.reference import counts_of, dequantize
+
+
+def _values(
+    x: Tensor, scales: Any, index: Any, kind: int, splits: Tensor, rows: int, columnwise: bool
+) -> Tensor:
+    if scales is not None:
+        return dequantize(x, scales, splits, rows, kind, columnwise, False, torch.float32)
+    return (x if index is None else x[index]).float()
+
+
+def _members(x: Tensor, splits: Tensor) -> tuple[Tensor, ...]:
+    counts = counts_of(splits, len(x))
+    return x[: sum(counts)].split(counts)
+
+
+def _zero_rest(x: Tensor, splits: Tensor) -> Tensor:
+    x[sum(counts_of(splits, len(x))) :] = 0
+    return x
+
+
+def _weights(p: Product) -> Tensor:
+    if p.weight_scales is None:
+        return p.weight.float()  # type: ignore[no-any-return]
+    members, rows = len(p.splits), p.k if p.columnwise else p.n
+    equal = torch.full_like(p.splits, rows)
+    flat = _values(
+        p.weight, p.weight_scales, None, p.weight_kind, equal, members * rows, p.columnwise
+    )
+    stack = flat.view(members, rows, flat.shape[1])
+    return stack.mT if p.columnwise else stack[..., : p.k]
+
+
+def _scale(p: Product) -> Any:
+    return 1 if p.row_scale is None else p.row_scale.float()[:, None]
+
+
+def _product(p: Product, bias_scale: Any = 1) -> Tensor:
+    x = _values(p.x, p.x_scales, p.index, p.x_kind, p.splits, p.rows(), False)[:, : p.k]
+    parts = _members(x, p.splits)
+    rest = (0, 0, 0, len(x) - sum(map(len, parts)))
+    with torch.autocast(x.device.type, enabled=False):
+        y = pad(torch.cat([a @ w.T for a, w in zip(parts, _weights(p), strict=True)]), rest)
+    if p.bias is not None:
+        rows = [b.expand(len(a), -1) for a, b in zip(parts, p.bias.float(), strict=True)]
+        y += pad(torch.cat(rows), rest) * bias_scale
+    return _zero_rest(y, p.splits)
+
+
+def product(*args: Any) -> Tensor:
+    p = Product(*args[:-1])
+    return _product(p, _scale(p))
+
+
+def _pairs(z: Tensor, gate: Gate) -> Tensor:
+    """[rows, runs, 2, run]"""
+    features = z.shape[1] // 2
+    return z.unflatten(1, (features // gate.run, 2, gate.run) if gate.run else (1, 2, features))
+
+
+def _factors(z: Tensor, gate: Gate) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The activation's three factors, and where gate and up are past the limit."""
+    a, b = (x.flatten(1) for x in _pairs(z.float(), gate).unbind(2))
+    limit = gate.limit if gate.clamped else torch.inf
+    held = torch.stack([a > limit, b.abs() > limit])
+    a, b = a.clamp(max=limit), b.clamp(-limit, limit)
+    return a, (gate.alpha * a).sigmoid(), b + gate.offset, held
+
+
+def _amaxes(x: Tensor, splits: Tensor) -> Tensor:
+    sizes = _members(x.float().abs().nan_to_num(0, 0), splits)
+    return torch.stack([pad(part.flatten(), (0, 1)).max() for part in sizes])
+
+
+def gated(*args: Any) -> tuple[Any, ...]:
+    p, gate, (keep_z, measure) = gated_arguments(args)
+    z = _product(p).to(p.dtype)
+    a, sigmoid, b, _ = _factors(z, gate)
+    h = (a * sigmoid * b * _scale(p)).to(p.dtype)
+    return h, z if keep_z else 0, _amaxes(h, p.splits) if measure else 0
+
+
+def gate_gradient(*args: Any) -> tuple[Any, ...]:
+    p, gate, (z, need_h, need_scale, measure) = gated_arguments(args)
+    dh, (a, sigmoid, b, held) = _product(p), _factors(z, gate)
+    swish = a * sigmoid
+    slopes = torch.stack([b * (sigmoid + gate.alpha * swish * (1 - sigmoid)), swish])
+    dz = torch.empty_like(z, memory_format=torch.contiguous_format)
+    gradients = (slopes * (dh * _scale(p))).masked_fill(held, 0)
+    for target, gradient in zip(_pairs(dz, gate).unbind(2), gradients, strict=True):
+        target.copy_(gradient.view(target.shape))
+    return (
+        dz,
+        swish * b * _scale(p) if need_h else 0,
+        _zero_rest((dh * swish * b).sum(1), p.splits) if need_scale else 0,
+        _amaxes(dz, p.splits) if measure else 0,
+    )
+
+
+def outer(*args: Any) -> Tensor:
+    p = Outer(*args[:-2])
+    a, b = (_members(_values(*x, p.splits, p.rows, True), p.splits) for x in (p[:4], p[4:8]))
+    with torch.autocast(p.a.device.type, enabled=False):
+        return torch.stack([left.T @ right for left, right in zip(a, b, strict=True)])
+
+
+def outer_into(*args: Any) -> None:
+    out, add = args[-2:]
+    (out.add_ if add else out.copy_)(outer(*args))

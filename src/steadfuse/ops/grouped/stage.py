@@ -1,0 +1,221 @@
+"""One grouped linear map within an autograd function: its casts, what it keeps, and its products.
+
+Without a recipe every usage of a tensor is that tensor, so the callers need not tell the two apart.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from steadfuse.ops.grouped import planned
+from steadfuse.ops.grouped.problem import Outer, Product
+from steadfuse.ops.linear import accumulation
+from steadfuse.ops.linear.ops import Settings
+from steadfuse.ops.quant import delayed
+from steadfuse.ops.quant.hardware import uses_fnuz
+from steadfuse.ops.quant.kinds import TENSOR
+from steadfuse.ops.quant.planned import quantize
+from steadfuse.ops.quant.recipes import GRADIENT, INPUT, ROLES, WEIGHT, Recipe
+from steadfuse.ops.quant.storage import Cast
+
+
+class Usages(NamedTuple):
+    """Of one tensor, each as (data, scales). Of a weight, the first is the forward pass's."""
+
+    rowwise: tuple[Any, Any]
+    columnwise: tuple[Any, Any]
+    amax: Any = None
+
+
+class Kept(NamedTuple):
+    """For the backward pass. A tensor that comes without scales has yet to be cast."""
+
+    x: Any
+    x_scales: Any
+    x_amax: Any
+    weight: Any
+    weight_scales: Any
+    weight_amax: Any
+
+
+class Options(NamedTuple):
+    """What a module adds to a call."""
+
+    settings: Settings
+    cached: Usages | None = None  # From `cast_weight`
+    owners: tuple[Any, ...] = ()  # The parameters that have a main_grad: one, or each member's
+
+
+def casts_for(recipe: Recipe | None, device: torch.device) -> tuple[Cast, ...]:
+    if recipe is None:
+        return ()
+    casts = [recipe.cast(role, uses_fnuz(device)) for role in (INPUT, WEIGHT, GRADIENT)]
+    return tuple([Cast(*cast[:-1], keep_overflow=True) for cast in casts])
+
+
+def _is_transposed(weight: Tensor) -> bool:
+    return weight.stride(1) == 1 and weight.stride(2) != 1
+
+
+def _usages(
+    x: Tensor, splits: Tensor, index: Any, cast: Cast, amax: Any, rowwise: bool, columnwise: bool
+) -> Usages:
+    q = quantize(x, splits, amax, (rowwise, columnwise, False), cast, index)
+    amax = q.amax if cast.kind == TENSOR else None
+    return Usages((q.data, q.scales), (q.columnwise_data, q.columnwise_scales), amax)
+
+
+def _weight_usages(
+    weight: Tensor, transposed: bool, cast: Cast, amax: Any, forward: bool, backward: bool
+) -> Usages:
+    """It is cast as it is stored, so a transposed weight's usages change places."""
+    stored = weight.mT if transposed else weight
+    equal = torch.full(stored.shape[:1], stored.shape[1], dtype=torch.int32, device=stored.device)
+    wanted = (backward, forward) if transposed else (forward, backward)
+    q = _usages(stored.flatten(0, 1), equal, None, cast, amax, *wanted)
+    return Usages(q.columnwise, q.rowwise, q.amax) if transposed else q
+
+
+def _of_role(amaxes: Tensor, role: int) -> Tensor:
+    return amaxes.view(len(ROLES), -1)[role]
+
+
+def cast_weight(weight: Tensor, settings: Settings, backward: bool) -> Usages:
+    amax = None if settings.state is None else _of_role(settings.state.amax, WEIGHT)
+    cast = settings.casts[WEIGHT]
+    return _weight_usages(weight.detach(), _is_transposed(weight), cast, amax, True, backward)
+
+
+class Stage(NamedTuple):
+    settings: Settings
+    owners: tuple[Any, ...]
+    transposed: bool  # The weight is stored as [members, in, out].
+    dtype: torch.dtype  # Of the activations
+    weight_dtype: torch.dtype
+
+    def measures(self, role: int) -> bool:
+        """Whether a cast would first have to read its tensor for the amaxes."""
+        casts = self.settings.casts
+        return len(casts) > 0 and casts[role].kind == TENSOR and self.settings.state is None
+
+    def _kind(self, role: int) -> int:
+        return self.settings.casts[role].kind if self.settings.casts else TENSOR
+
+    def _amax(self, role: int, history: Any, measured: Any) -> Any:
+        if self.settings.state is None:
+            return measured
+        return None if history is None else _of_role(history, role)
+
+    def history(self) -> Any:
+        """For a backward pass."""
+        return None if self.settings.state is None else self.settings.state.amax
+
+    def usages(
+        self,
+        role: int,
+        x: Tensor,
+        splits: Tensor,
+        index: Any,
+        history: Any,
+        measured: Any,
+        wanted: tuple[bool, bool],
+    ) -> Usages:
+        """`history` has the delayed amaxes, and `measured` x's own if they are known."""
+        if not self.settings.casts:
+            x = x if x.dtype == self.dtype else x.to(self.dtype)
+            return Usages((x, None), (x, None))
+        cast = self.settings.casts[role]
+        if measured is None and index is not None and self.measures(role) and x.shape[1] > 0:
+            # Gathering the tokens' amaxes reads each token once, and not once for each choice.
+            sizes = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True)
+            measured = _usages(sizes, splits, index, cast, None, True, False).amax
+        return _usages(x, splits, index, cast, self._amax(role, history, measured), *wanted)
+
+    def weight_usages(self, weight: Tensor, cached: Any, history: Any, backward: bool) -> Usages:
+        """Where `backward` wants it but it is not to be saved, the second is the weight itself."""
+        if not self.settings.casts:
+            weight = weight if weight.dtype == self.dtype else weight.to(self.dtype)
+            return Usages((weight, None), (weight, None) if backward else (None, None))
+        keep, q = backward and self.settings.save_quantized_weight, cached
+        if q is None:
+            cast, amax = self.settings.casts[WEIGHT], self._amax(WEIGHT, history, None)
+            q = _weight_usages(weight, self.transposed, cast, amax, True, keep)
+        later = q.columnwise if keep else (weight if backward else None, None)
+        return Usages(q.rowwise, later, q.amax)
+
+    def _gather(self, index: Any) -> Any:
+        return None if self.settings.casts else index  # A cast has gathered already.
+
+    def forward_product(
+        self, x: Usages, weight: Usages, splits: Tensor, index: Any, n: int, k: int, *terms: Any
+    ) -> Product:
+        """`terms` are the bias and the row scale."""
+        left = (*x.rowwise, self._gather(index), self._kind(INPUT))
+        right = (*weight.rowwise, self.transposed and bool(self.settings.casts), self._kind(WEIGHT))
+        return Product(*left, *right, splits, n, k, False, self.dtype, *terms)
+
+    def recorded(self, dy: Usages, kept: Kept) -> Usages:
+        """Has the delayed scales advance at the end of this backward pass."""
+        if self.settings.state is None:
+            return dy
+        seen = (kept.x_amax, kept.weight_amax, dy.amax)
+        scales = delayed.record(dy.rowwise[1], seen, self.settings.state)
+        return Usages((dy.rowwise[0], scales), (dy.columnwise[0], scales), dy.amax)
+
+    def backward_product(
+        self, dy: Usages, kept: Kept, splits: Tensor, index: Any, n: int, k: int, row_scale: Any
+    ) -> Product:
+        """dy [rows, k] by the weight, to [rows, n]."""
+        usage = (kept.weight, kept.weight_scales)
+        if not self.settings.casts:
+            usage = (kept.weight.mT, None)
+        elif kept.weight_scales is None:
+            cast = self.settings.casts[WEIGHT]
+            amax = self._amax(WEIGHT, self.history(), kept.weight_amax)
+            usage = _weight_usages(kept.weight, self.transposed, cast, amax, False, True).columnwise
+        left = (*dy.rowwise, self._gather(index), self._kind(GRADIENT))
+        right = (*usage, not self.transposed and bool(self.settings.casts), self._kind(WEIGHT))
+        return Product(*left, *right, splits, n, k, True, self.dtype, None, row_scale)
+
+    def weight_gradient(
+        self, dy: Usages, dy_index: Any, kept: Kept, x_index: Any, splits: Tensor, rows: int
+    ) -> Any:
+        usage = (kept.x, kept.x_scales)
+        if kept.x_scales is None:
+            known = (self.history(), kept.x_amax)
+            usage = self.usages(INPUT, kept.x, splits, x_index, *known, (False, True)).columnwise
+        left = (*dy.columnwise, self._gather(dy_index), self._kind(GRADIENT))
+        p = Outer(*left, *usage, self._gather(x_index), self._kind(INPUT), splits, rows)
+        if not self.settings.accumulate:
+            return planned.outer(*p, self.transposed, self.weight_dtype)
+        first, overwrite = self.owners[0], self.settings.overwrite
+        if first.dim() == 3:
+            add = not accumulation.overwrites(first, overwrite)
+            planned.outer_into(*p, accumulation.main_grad_of(first), add)
+            return accumulation.stand_in(first)
+        pairs = zip(self.owners, planned.outer(*p, False, torch.float32), strict=True)
+        dummies = [accumulation.accumulate(w, g, overwrite) for w, g in pairs if w.requires_grad]
+        if dummies[0] is None:
+            return None
+        return dummies[0].expand(len(self.owners), -1, -1)
+
+
+def stage_of(options: Options, weight: Tensor, dtype: torch.dtype) -> Stage:
+    return Stage(options.settings, options.owners, _is_transposed(weight), dtype, weight.dtype)
+
+
+def history_for_forward(options: Options, trains: bool) -> Any:
+    """A frozen layer's history would never advance, so that layer measures its tensors."""
+    state = options.settings.state
+    if state is None or (torch.is_grad_enabled() and not trains):
+        return None
+    return delayed.for_forward(state)
+
+
+def bias_gradient(dy: Tensor, index: Any, scale: Any, splits: Tensor, dtype: torch.dtype) -> Any:
+    """Each member's sum of its rows of dy, weighted by `scale`."""
+    rows = (dy if index is None else index).shape[0]
+    weights = dy.new_ones(1).expand(rows) if scale is None else scale.to(dy.dtype)
+    p = Outer(weights[:, None], None, None, TENSOR, dy, None, index, TENSOR, splits, rows)
+    return planned.outer(*p, False, dtype)[:, 0]

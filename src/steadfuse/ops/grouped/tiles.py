@@ -1,0 +1,69 @@
+"""The tiles of grouped products, as a pure function of the problem and the GPU."""
+
+from typing import NamedTuple
+
+from steadfuse.ops.grouped.endings import GATED, GRADIENT, PLAIN
+from steadfuse.runtime.platform import Gpu
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int  # For GATED, pairs of columns
+    step: int
+    warps: int
+    stages: int
+    piece: int = 64  # Columns that are finished and stored at a time
+    resident: int = 1  # Programs on each multiprocessor
+    flatten: bool = True  # The next tile's loads start before this one's ending.
+    tma_store: bool = True
+    waves: int = 1
+
+
+OUTER = 3  # The weight's gradient, beside the three endings
+BAND = 16  # Tiles down that run together
+FEW = 64  # Up to so many rows for each member, the time goes on moving the weights.
+THIN = 16  # Up to so many columns, a product is a weighted sum for a bias.
+# Hopper adds FP8 products in about 14 bits. Backward passes do so for no more terms than this.
+NARROW_TERMS = 4096
+
+# An ending that is not listed runs by itself, after a PLAIN product.
+HOPPER = {
+    (PLAIN, "many"): Tile(128, 256, 64, 8, 4),
+    (PLAIN, "few"): Tile(64, 128, 128, 4, 4),
+    (PLAIN, "gathered"): Tile(128, 256, 64, 8, 4),
+    (PLAIN, "narrow"): Tile(128, 256, 128, 8, 4),
+    (PLAIN, "promoted"): Tile(128, 128, 256, 8, 3),
+    (PLAIN, "blocks"): Tile(128, 128, 128, 8, 4),
+    (GATED, "many"): Tile(128, 128, 64, 8, 4, 32),
+    (GATED, "few"): Tile(64, 64, 128, 4, 4),
+    (GATED, "gathered"): Tile(128, 128, 64, 8, 4, 32),
+    (GATED, "narrow"): Tile(128, 128, 128, 8, 4, 32),
+    (GRADIENT, "few"): Tile(64, 128, 128, 4, 3, 32),
+    (OUTER, "many"): Tile(128, 256, 64, 8, 4, waves=3),
+    (OUTER, "few"): Tile(128, 128, 32, 4, 3, resident=2),
+    (OUTER, "gathered"): Tile(128, 256, 64, 8, 4, waves=3),
+    (OUTER, "narrow"): Tile(128, 256, 128, 8, 4, waves=3),
+    (OUTER, "promoted"): Tile(128, 128, 128, 8, 4, waves=3),
+    (OUTER, "blocks"): Tile(128, 128, 128, 8, 4, waves=3),
+}
+ALONE = Tile(16, 128, 0, 4, 1, 128, resident=12, flatten=False, tma_store=False)
+
+
+def is_tuned(gpu: Gpu, itemsize: int) -> bool:
+    return gpu.arch == 90 and itemsize < 4
+
+
+def choose(kernel: int, work: str, gpu: Gpu, itemsize: int) -> Tile | None:
+    if work == "thin":
+        rows, cols = (16, 64) if kernel == OUTER else (64, 16)
+        return Tile(rows, cols, 256 // itemsize, 4, 3, cols, 3, False, False)
+    if is_tuned(gpu, itemsize):
+        return HOPPER.get((kernel, work))
+    if kernel in (GATED, GRADIENT):
+        return None
+    # Within the 64 KiB of shared memory that every other GPU has.
+    side, stages = (
+        64 if itemsize == 4 or work in ("few", "blocks") else 128,
+        2 + (gpu.warp_size < 64),
+    )
+    return Tile(side, side, 64 // itemsize, 4, stages, 64, 2, False, False)
