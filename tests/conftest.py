@@ -76,11 +76,10 @@ def _interpret_as_a_gpu_runs():
 
     def widening(builder, *args):
         def wide(x):
-            if x.dtype.scalar != tl.bfloat16:
+            kind = x.dtype.scalar
+            if kind != tl.bfloat16 and kind not in fp8:
                 return x
-            return interpreter.TensorHandle(
-                rounding(x.data, tl.bfloat16, tl.float32, 0), tl.float32
-            )
+            return interpreter.TensorHandle(rounding(x.data, kind, tl.float32, 0), tl.float32)
 
         return dot(builder, wide(args[0]), wide(args[1]), *args[2:])
 

@@ -15,6 +15,7 @@ class Subject(NamedTuple):
     name: str
     call: Callable  # Tensors to a tensor. Differentiable in each floating-point argument.
     make: Callable  # (batch, length) to its arguments. Either may be 0.
+    layer: bool = False  # It follows autocast, and its gradients are not those of a single op.
 
 
 def scores(batch, n):
@@ -50,6 +51,18 @@ def packed(batch, n):
     return [*(x.flatten(0, 1) for x in heads(batch, n)), starts, randn(2)]
 
 
+def experts(batch, n):
+    rows = (torch.arange(2 * batch * n, device=DEVICE) % 5 % 2).view(batch, n, 2)
+    shapes = [(batch, n, 32), (batch, n, 2), (2, 80, 32), (2, 32, 40), (2, 80)]
+    return [rows, *(randn(*shape, dtype=torch.bfloat16) / 4 for shape in shapes)]
+
+
+def groups(batch, n):
+    shapes = [(batch, n, 32), (2, 40, 32), (2, 40)]
+    splits = torch.tensor([n // 3, batch * n // 2], device=DEVICE)
+    return [splits, *(randn(*shape, dtype=torch.bfloat16) for shape in shapes)]
+
+
 SUBJECTS = [
     *op_pair("scaled_softmax", scores),
     *op_pair("scaled_masked_softmax", scores, lambda b, n: coin(b, 1, 5, n)),
@@ -83,5 +96,19 @@ SUBJECTS = [
         "transpose_to_bhsd",
         lambda x: sf.multi_tensor.transpose_to_bhsd([x, None, x], "sbhd", 8)[2],
         lambda b, n: [randn(n, b, 2, 5, dtype=torch.float16)],
+    ),
+    Subject(
+        "grouped_linear",
+        lambda splits, x, weight, bias: sf.grouped_linear(x, weight, splits, bias),
+        groups,
+        layer=True,
+    ),
+    Subject(
+        "moe",
+        lambda index, x, weights, gate_up, down, bias: sf.moe(
+            x, index, weights, gate_up, down, gate_up_bias=bias
+        ),
+        experts,
+        layer=True,
     ),
 ]

@@ -14,6 +14,9 @@ from steadfuse.runtime.platform import H100
 from steadfuse.runtime.registry import OPS
 
 every_op = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
+but_layers = pytest.mark.parametrize(
+    "subject", [subject for subject in SUBJECTS if not subject.layer], ids=lambda s: s.name
+)
 
 
 def results(call, tensors, make_gradient=like):
@@ -38,6 +41,7 @@ def test_every_op_has_joined():
     # These are reached only by way of a vendor or of packed views, in tests/attention.
     others -= {"_add_sink", "_sink_gradient", "_attention_backward_into"}
     others -= {"_quantize", "_dequantize", "_swizzle", "_swizzle_list"}  # In tests/quant
+    others -= {"_grouped_outer_into"}  # In tests/grouped
     assert reached == {OPS.planners[name] for name in others}
 
 
@@ -82,7 +86,7 @@ def test_modes_do_not_change_the_result(subject):
     for mode in (torch.no_grad(), torch.inference_mode()):
         with mode:
             assert_identical(subject.call(*tensors), expected[0])
-    for dtype in (torch.float16, torch.bfloat16):
+    for dtype in [torch.bfloat16] if subject.layer else [torch.float16, torch.bfloat16]:
         with torch.autocast(DEVICE.type, dtype):
             assert_identical(results(subject.call, tensors), expected)
 
@@ -126,7 +130,7 @@ if hasattr(torch.jit, "trace"):  # Gone in PyTorch 2.16
     TRACERS["jit"] = torch.jit.trace
 
 
-@every_op
+@but_layers
 @pytest.mark.uninterpreted
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 @pytest.mark.parametrize("tracer", TRACERS)
@@ -140,7 +144,7 @@ def test_a_recorded_graph_keeps_its_gradients(subject, tracer):
     assert_identical(results(recorded, tensors), results(subject.call, tensors))
 
 
-@every_op
+@but_layers
 @pytest.mark.uninterpreted
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_vmap_and_functionalize(subject):

@@ -5,7 +5,7 @@ from support import DEVICE, assert_accurate, like, randn
 
 import steadfuse as sf
 
-GPT_OSS = sf.SwiGLU(interleave=1, alpha=1.702, limit=1.5, offset=1.0)  # A limit that is reached
+GPT_OSS = sf.SwiGLU(interleave=1, alpha=1.702, limit=1.55, offset=1.0)  # A limit that is reached
 
 
 def on_device(splits):
@@ -74,6 +74,15 @@ def expert_parameters(
     sizes = [(2 * features, hidden), (hidden, features)]
     biases = [randn(experts, n, dtype=dtype) for n, _ in sizes] * bias
     return [*(weights(experts, n, k, dtype, transposed) for n, k in sizes), *biases]
+
+
+def coarse(x, gate_up, bias=None):
+    """Makes z exact in any dtype. The gradient jumps at the limit, so a rounding there would
+    outweigh every other error."""
+    x.copy_(x.round().clamp(-1, 1))
+    for t in (gate_up, bias):
+        if t is not None:
+            t.copy_((t * 8).round() / 8)
 
 
 def choices(tokens, experts, k):

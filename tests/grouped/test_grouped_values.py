@@ -87,6 +87,8 @@ def test_mlp(form, splits):
     odd = list(FORMS.values()).index((form, features)) % 2 == 1
     parameters = oracle.expert_parameters(3, 72, features, bias=True, transposed=odd)
     tensors = [randn(rows, 72, dtype=torch.bfloat16), randn(rows, dtype=torch.bfloat16)]
+    if form.limit:
+        oracle.coarse(tensors[0], *parameters[::2])
     calls = (partial(f, splits=splits, form=form) for f in (oracle.fused_mlp, oracle.mlp))
     assert_as_accurate_as_pytorch(*calls, tensors + parameters)
 
@@ -95,6 +97,8 @@ def check_moe(tokens, experts, k, hidden, features, form, dtype=torch.bfloat16, 
     index = oracle.choices(tokens, experts + 1, k)  # Some are skipped.
     tensors = [randn(tokens, hidden, dtype=dtype), randn(tokens, k, dtype=dtype)]
     tensors += oracle.expert_parameters(experts, hidden, features, dtype, **kinds)
+    if form.limit:
+        oracle.coarse(*tensors[::2])
     calls = (partial(f, index=index, form=form) for f in (oracle.fused_moe, oracle.moe))
     assert_as_accurate_as_pytorch(*calls, tensors)
 

@@ -35,9 +35,9 @@ CALLS = {
 
 
 def test_every_planned_op_is_covered():
-    elsewhere = (
-        "multi_tensor|attention|_add_sink|_sink_gradient|quantize|swizzle"  # In their own folders
-    )
+    # In their own folders
+    elsewhere = "multi_tensor|attention|_add_sink|_sink_gradient|quantize|swizzle"
+    elsewhere += "|grouped|_route|_combine"
     others = {name for name in OPS.planners if not re.search(elsewhere, name)}
     assert {call[0] for calls in CALLS.values() for call in calls} == others
 

@@ -32,8 +32,9 @@ class _Stacked(torch.autograd.Function):
     def forward(ctx: Any, *parts: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parts)  # So that autograd notices a change to any of them
-        first = parts[0].detach()
-        return first.as_strided((len(parts), *first.shape), (first.numel(), *first.stride()))
+        first = parts[0]
+        whole = first.as_strided((len(parts), *first.shape), (first.numel(), *first.stride()))
+        return whole.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:

@@ -52,7 +52,12 @@ def _schedule(
 
 
 def _tiling(
-    plan: Plan, tile: Tile, width: int, read: list[TensorMeta], written: list[TensorMeta]
+    plan: Plan,
+    tile: Tile,
+    width: int,
+    gathered: bool,
+    read: list[TensorMeta],
+    written: list[TensorMeta],
 ) -> dict[str, Any]:
     """What both kernels take. `width` is that of the blocks that have scales."""
     itemsize, aligned = read[0].dtype.itemsize, all(map(in_vectors, written))
@@ -65,11 +70,10 @@ def _tiling(
         PIECE=tile.piece,
         TMA=tma,
         TMA_STORE=tma and aligned and tile.tma_store,
-        FLATTEN=tile.flatten,
         VECTOR=max(VECTOR, 16 // itemsize),
         ALIGN=VECTOR if aligned else 1,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=2 * tile.stages - 1 if gathered else tile.stages,  # The index takes half.
     )
 
 
@@ -106,7 +110,7 @@ def _operands(plan: Plan, p: Product) -> tuple[list[TensorMeta], dict[str, Any]]
         x=_ragged(x, p.index),
         weight=_stack(weight),
         scales=scales,
-        bias=p.bias and (matrix(p.bias),),
+        bias=p.bias and _ragged(*vectorised(plan, p.bias)),
         TRANSPOSED=transposed,
         X_KIND=p.x_kind,
         W_KIND=p.weight_kind,
@@ -131,9 +135,11 @@ def _launch_rows(
     read, operands = _operands(plan, p) if tile.step else (written, {})
     width = WIDTHS.get(p.x_kind, 1) if tile.step else 1
     table, grid = _schedule(plan, p.splits, p.rows(), tile, cdiv(cols, tile.cols))
-    args = _UNUSED | operands | _tiling(plan, tile, width, read, written) | args
-    row_scale = p.row_scale and (matrix(p.row_scale),)
-    plan.launch(rows_kernel, grid, table_ptr=table, depth=p.k, row_scale=row_scale, **args)
+    args = (
+        _UNUSED | operands | _tiling(plan, tile, width, p.index is not None, read, written) | args
+    )
+    args |= dict(row_scale=p.row_scale and (matrix(p.row_scale),), FLATTEN=tile.flatten)
+    plan.launch(rows_kernel, grid, table_ptr=table, depth=p.k, **args)
 
 
 def _plain(plan: Plan, p: Product, out: TensorMeta, zero_rest: bool = False) -> None:
@@ -155,9 +161,13 @@ def _gating(
 ) -> tuple[Tile, dict[str, Any]]:
     paired = 0 < gate.run <= _LONGEST_PAIRED_RUN
     tile = _tile(plan, p, ending)
-    # A run lies within one piece, and a block of up's weights starts on a vector.
-    if tile is None or (paired and gate.run > tile.piece) or features % VECTOR:
-        tile = tiles.ALONE
+    fused = tile is not None and features > 0 and features % VECTOR == 0
+    if paired:
+        fused = fused and gate.run <= tile.piece
+    elif ending == GATED:  # Runs that lie apart are read by the TMA, as rows of the weight.
+        by_rows = p.x_scales is not None or not _is_by_columns(p.weight)
+        fused = fused and by_rows and p.rows() * p.k > 0
+    tile = tile if fused else tiles.ALONE
     args = dict(glu=(gate.alpha, gate.limit, gate.offset), CLAMPED=gate.clamped, ENDING=ending)
     args |= dict(run=gate.run or features)
     return tile, args | dict(RUN=gate.run if paired else None)
@@ -231,7 +241,7 @@ def _outer(plan: Plan, p: Outer, out: TensorMeta, add: bool) -> None:
             A_KIND=p.a_kind,
             B_KIND=p.b_kind,
             NARROW=narrow,
-            **_tiling(plan, tile, WIDTHS.get(p.a_kind, 1), read, [out]),
+            **_tiling(plan, tile, WIDTHS.get(p.a_kind, 1), gathered, read, [out]),
         )
 
 

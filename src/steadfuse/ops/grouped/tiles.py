@@ -26,7 +26,8 @@ THIN = 16  # Up to so many columns, a product is a weighted sum for a bias.
 # Hopper adds FP8 products in about 14 bits. Backward passes do so for no more terms than this.
 NARROW_TERMS = 4096
 
-# An ending that is not listed runs by itself, after a PLAIN product.
+# An ending that is not listed runs by itself, after a PLAIN product. In FP8, a step of OUTER is at
+# most the 128 rows that members are padded to.
 HOPPER = {
     (PLAIN, "many"): Tile(128, 256, 64, 8, 4),
     (PLAIN, "few"): Tile(64, 128, 128, 4, 4),
@@ -56,14 +57,12 @@ def is_tuned(gpu: Gpu, itemsize: int) -> bool:
 def choose(kernel: int, work: str, gpu: Gpu, itemsize: int) -> Tile | None:
     if work == "thin":
         rows, cols = (16, 64) if kernel == OUTER else (64, 16)
-        return Tile(rows, cols, 256 // itemsize, 4, 3, cols, 3, False, False)
+        return Tile(rows, cols, 128 // itemsize, 4, 3, cols, 4, False, False)
     if is_tuned(gpu, itemsize):
         return HOPPER.get((kernel, work))
     if kernel in (GATED, GRADIENT):
         return None
     # Within the 64 KiB of shared memory that every other GPU has.
-    side, stages = (
-        64 if itemsize == 4 or work in ("few", "blocks") else 128,
-        2 + (gpu.warp_size < 64),
-    )
+    side = 64 if itemsize == 4 or work in ("few", "blocks") else 128
+    stages = 3 if gpu.backend == "cuda" else 1
     return Tile(side, side, 64 // itemsize, 4, stages, 64, 2, False, False)

@@ -38,12 +38,33 @@ def column_of(feature: tl.tensor, run: tl.tensor, RUN: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def pairs_of_runs(
+    weight: tl.tuple, run: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> tl.tensor_descriptor:
+    """Reads a block of gate's rows and the same of up's at once, by (member, run, row, column).
+
+    They then make one product. With two in a flattened loop, ptxas waits after each instruction.
+    """
+    matrix, members, member_stride = weight
+    ptr, n_rows, n_cols, row_stride, _ = matrix
+    outer, inner = tl.cast(member_stride, tl.int64), tl.cast(row_stride, tl.int64)
+    return tl.make_tensor_descriptor(
+        ptr,
+        [members, n_rows // run, run, n_cols],
+        [outer, run * inner, inner, 1],
+        [1, 2, ROWS, COLS],
+    )
+
+
+@triton.jit
 def _factors(gate: tl.tensor, up: tl.tensor, glu: tl.tuple, CLAMPED: tl.constexpr) -> tl.tuple:
     alpha, limit, offset = glu
     if CLAMPED:
         gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
-    return gate, 1 / (1 + tl.exp2(gate * (alpha * -1.4426950408889634))), up + offset
+    # Squared, this is the reciprocal in two instructions. The tensor cores wait for each of them.
+    root = tl.rsqrt(1 + tl.exp2(gate * (alpha * -1.4426950408889634)))
+    return gate, root * root, up + offset
 
 
 @triton.jit

@@ -141,15 +141,19 @@ def rows_kernel(
 ) -> None:
     """COLS and PIECE count the activation's features, or for PLAIN out's columns. A weight is
     [out, in] unless TRANSPOSED. WIDTH is that of the blocks that have scales, or 1."""
-    PARTS: tl.constexpr = 2 if ENDING == GATED and RUN is None else 1
-    PAIRED: tl.constexpr = 2 if ENDING == GATED and RUN is not None else 1
-    ACROSS: tl.constexpr = COLS * PAIRED
+    ACROSS: tl.constexpr = 2 * COLS if ENDING == GATED else COLS
+    APART: tl.constexpr = ENDING == GATED and RUN is None
+    PARTS: tl.constexpr = 2 if APART else 1
+    SPAN: tl.constexpr = PIECE * (ACROSS // COLS) // PARTS
     run = run // ALIGN * ALIGN
     if weight is not None:
         x_view = view_of(x, ROWS, STEP, TMA)
-        w_view = view_of(
-            weight, STEP if TRANSPOSED else ACROSS, ACROSS if TRANSPOSED else STEP, TMA
-        )
+        if APART:
+            w_view = gate.pairs_of_runs(weight, run, COLS, STEP)
+        elif TRANSPOSED:
+            w_view = view_of(weight, STEP, ACROSS, TMA)
+        else:
+            w_view = view_of(weight, ACROSS, STEP, TMA)
     if ENDING == GRADIENT:
         out_views = _z_views(out, run, RUN, ROWS, PIECE, TMA_STORE)
     else:
@@ -165,27 +169,24 @@ def rows_kernel(
         member, row, live, feature = tile[0], tile[1], tile[2], tile[5] * COLS
         column = gate.column_of(feature, run, RUN) if ENDING == GATED else feature
         if weight is not None:
-            totals = (tl.zeros((ROWS, ACROSS), tl.float32),) * PARTS
+            product = tl.zeros((ROWS, ACROSS), tl.float32)
             for k in range(0, depth, STEP):
                 a = load(x_view, (member, row, live, k), ROWS, STEP, VECTOR)
-                updated: tl.tuple = ()
-                for i in tl.static_range(PARTS):
-                    n = column + i * run
-                    if TRANSPOSED:
-                        b = load(w_view, (member, k, 0, n), STEP, ACROSS, VECTOR)
-                    else:
-                        b = tl.trans(load(w_view, (member, n, 0, k), ACROSS, STEP, VECTOR))
-                    if WIDTH > 1:
-                        factors = _factors(
-                            scales, tile, n, k, ROWS, ACROSS, X_KIND, W_KIND, WIDTH, COLUMNWISE
-                        )
-                        updated += (totals[i] + tl.dot(a, b) * factors,)
-                    else:
-                        updated += (add_product(totals[i], a, b, NARROW),)
-                totals = updated
-            pieces: tl.tuple = ()
-            for i in tl.static_range(PARTS):
-                pieces += (pieces_of(totals[i], PIECE * PAIRED),)
+                if APART:
+                    b = w_view.load([member, feature // run * 2, feature % run, k])
+                    b = tl.trans(b.reshape(ACROSS, STEP))
+                elif TRANSPOSED:
+                    b = load(w_view, (member, k, 0, column), STEP, ACROSS, VECTOR)
+                else:
+                    b = tl.trans(load(w_view, (member, column, 0, k), ACROSS, STEP, VECTOR))
+                if WIDTH > 1:
+                    factors = _factors(
+                        scales, tile, column, k, ROWS, ACROSS, X_KIND, W_KIND, WIDTH, COLUMNWISE
+                    )
+                    product += tl.dot(a, b) * factors
+                else:
+                    product = add_product(product, a, b, NARROW)
+            pieces = pieces_of(product, SPAN)
 
         scale = 1.0
         if row_scale is not None:
@@ -196,13 +197,13 @@ def rows_kernel(
             values: tl.tuple = ()
             if weight is not None:
                 for i in tl.static_range(PARTS):
-                    piece, n = pieces[i][p], column + i * run + p * PIECE * PAIRED
+                    piece, n = pieces[i * (COLS // PIECE) + p], column + i * run + p * SPAN
                     if scales is not None and WIDTH == 1:
                         piece *= _factors(
-                            scales, tile, n, 0, ROWS, PIECE * PAIRED, X_KIND, W_KIND, 1, COLUMNWISE
+                            scales, tile, n, 0, ROWS, SPAN, X_KIND, W_KIND, 1, COLUMNWISE
                         )
                     if bias is not None:
-                        term = load((bias,), (0, member, 1, n), 1, PIECE * PAIRED, 1)
+                        term = load((bias,), (0, member, 1, n), 1, SPAN, 8)
                         piece += term.to(tl.float32) * (scale if ENDING == PLAIN else 1.0)
                     values += (piece,)
             elif ENDING == GRADIENT:
