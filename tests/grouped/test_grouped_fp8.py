@@ -73,12 +73,12 @@ def unfused(x, scale, w1, w2, b1, b2, *, splits, form, recipe):
 @pytest.mark.parametrize("form", [sf.SwiGLU(), GPT_OSS], ids=["halves", "gpt-oss"])
 @pytest.mark.parametrize("name", MEASURED)
 def test_the_mlp_is_two_linear_layers(name, form):
-    tensors = [randn(150, 40, dtype=torch.bfloat16), randn(150, dtype=torch.bfloat16)]
-    tensors += oracle.expert_parameters(3, 40, 72, bias=True, transposed=form == GPT_OSS)
+    tensors = [randn(150, 40), randn(150)]
+    tensors += oracle.expert_parameters(3, 40, 72, torch.float32, True, form == GPT_OSS)
     options = dict(splits=[130, 0, 17], form=form, recipe=RECIPES[name])
     got, expected = (results(partial(f, **options), tensors) for f in (oracle.fused_mlp, unfused))
-    # A last bit of bfloat16 moves a few values to their neighbour in FP8.
-    assert max(map(relative_error, got, expected)) < 0.035
+    # A last bit can move a few values to their neighbour in FP8.
+    assert max(map(relative_error, got, expected)) < 0.005
 
 
 @pytest.mark.parametrize("name", MEASURED)

@@ -28,6 +28,7 @@ class Case(NamedTuple):
     bytes: int = 0  # The fewest that must cross the memory bus
     flops: int = 0  # In matrix products
     latency: bool = False  # Each call is timed alone, so host and GPU overlap only within it.
+    saves: bool = False  # A call is a forward pass, whose result holds what it saved.
 
 
 @dataclasses.dataclass

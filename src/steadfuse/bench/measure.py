@@ -30,6 +30,7 @@ class Entry:
 
     microseconds: float | None = None
     peak_bytes: int | None = None  # Beyond the inputs
+    held_bytes: int | None = None  # By the result, in a case that saves
     error: float | None = None
     failure: str | None = None
 
@@ -130,7 +131,9 @@ def measure(case: Case, skip: Collection[str], device: torch.device) -> Result:
             entry = Entry(failure=f"{type(error).__name__}: {first_line}")
             _require_working(device, f"{name} on {case.name}")
         if entry.error is not None and entry.error < _TOLERANCE:
-            entry.peak_bytes = _peak_bytes(call, device)
+            if device.type == "cuda":
+                entry.peak_bytes, held = _memory(call, device)
+                entry.held_bytes = held if case.saves else None
             calls[name] = call
         elif entry.error is not None:
             entry = Entry(failure=f"wrong result: relative error {entry.error:.2g}")
@@ -149,10 +152,11 @@ def _require_working(device: torch.device, culprit: str) -> None:
         raise OSError(f"{culprit} left the GPU unusable: {error}") from error
 
 
-def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
+def _memory(call: Callable[[], Any], device: torch.device) -> tuple[int, int]:
+    """The most that a call allocates, and what its result holds."""
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    call()
-    return torch.cuda.max_memory_allocated(device) - before
+    result = call()
+    held = torch.cuda.memory_allocated(device) - before
+    del result
+    return torch.cuda.max_memory_allocated(device) - before, held

@@ -38,6 +38,9 @@ def _summary(result: Result, limits: Limits) -> dict[str, str]:
         cells["of limit"] = f"{share:.0%}"
     if ours.peak_bytes is not None:
         cells["peak MiB"] = f"{ours.peak_bytes / 2**20:,.0f}"
+    held = [result.entries[name].held_bytes or 0 for name in peers]
+    if ours.held_bytes and held and all(held):
+        cells["held, of least peer"] = f"{ours.held_bytes / min(held):.0%}"
     return cells
 
 

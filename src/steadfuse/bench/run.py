@@ -11,6 +11,7 @@ from rich.progress import track
 
 from steadfuse.bench import (
     attention,
+    experts,
     host,
     linear,
     multi_tensor,
@@ -31,9 +32,21 @@ FAMILIES: dict[str, Callable[[torch.device], Iterable[Case]]] = {
     "attention": attention.cases,
     "quant": quant.cases,
     "linear": linear.cases,
+    "experts": experts.cases,
     "host": host.cases,
 }
-PEERS = ("apex", "Liger", "torch", "compile", "custom_op", "cuDNN", "flash", "Flex", "torchao")
+PEERS = (
+    "apex",
+    "Liger",
+    "torch",
+    "compile",
+    "custom_op",
+    "cuDNN",
+    "flash",
+    "Flex",
+    "torchao",
+    "transformers",
+)
 
 
 def run(

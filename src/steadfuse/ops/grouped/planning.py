@@ -144,12 +144,15 @@ def _launch_rows(
 
 def _plain(plan: Plan, p: Product, out: TensorMeta, zero_rest: bool = False) -> None:
     tile, args = _tile(plan, p, PLAIN), dict(out=_ragged(out), ZERO_REST=zero_rest)
-    _launch_rows(plan, p, _fitted(tile, out), p.n, [out], ENDING=PLAIN, **args)
+    _launch_rows(plan, p, _fitted(tile, out.dtype), p.n, [out], ENDING=PLAIN, **args)
 
 
-def _fitted(tile: Tile, out: TensorMeta) -> Tile:
-    """A piece passes through shared memory, which has little left."""
-    return tile._replace(piece=min(tile.piece, 128 // out.dtype.itemsize))
+def _fitted(tile: Tile, dtype: torch.dtype, columns: int = 1) -> Tile:
+    """A piece passes through shared memory, of which 16 KiB are left. Each of its features stands
+    for so many `columns`."""
+    return tile._replace(
+        piece=min(tile.piece, (16 << 10) // (tile.rows * columns * dtype.itemsize))
+    )
 
 
 def product(plan: Plan, *args: Any) -> None:
@@ -161,6 +164,7 @@ def _gating(
 ) -> tuple[Tile, dict[str, Any]]:
     paired = 0 < gate.run <= _LONGEST_PAIRED_RUN
     tile = _tile(plan, p, ending)
+    tile = tile and _fitted(tile, p.dtype, 1 + paired)
     fused = tile is not None and features > 0 and features % VECTOR == 0
     if paired:
         fused = fused and gate.run <= tile.piece
@@ -200,7 +204,7 @@ def gate_gradient(plan: Plan, *args: Any) -> None:
     if need_h:
         ending["h"] = _ragged(h)
     sums = plan.scratch((cdiv(p.n, tile.cols), p.rows()), torch.float32) if need_scale else None
-    if cleared := [sums] * need_scale + [amax] * measure:
+    if cleared := [x for x in (sums, amax if measure else None) if x]:
         clear(plan, cleared)
     ending |= dict(sums=sums and matrix(sums), amax_ptr=amax if measure else None)
     _launch_rows(plan, p, tile, p.n, [half], out=_ragged(dz), z=_ragged(z), **ending)
@@ -226,7 +230,8 @@ def _outer(plan: Plan, p: Outer, out: TensorMeta, add: bool) -> None:
     few, gathered = p.rows <= tiles.FEW * members, bool(p.a_index or p.b_index)
     for narrow, bounds in lengths.items():
         work = _work(scales, p.a_kind, narrow, few, gathered, m)
-        tile = _fitted(tiles.choose(OUTER, work, plan.gpu, p.a.dtype.itemsize), out)
+        tile: Any = tiles.choose(OUTER, work, plan.gpu, p.a.dtype.itemsize)
+        tile = _fitted(tile, out.dtype)
         outer = (cdiv(m, tile.rows), *bounds)
         table, grid = _schedule(plan, p.splits, p.rows, tile, cdiv(n, tile.cols), outer)
         plan.launch(

@@ -20,7 +20,7 @@ def _values(
 
 def _members(x: Tensor, splits: Tensor) -> tuple[Tensor, ...]:
     counts = counts_of(splits, len(x))
-    return x[: sum(counts)].split(counts)
+    return torch.split(x[: sum(counts)], counts)
 
 
 def _zero_rest(x: Tensor, splits: Tensor) -> Tensor:
@@ -64,7 +64,9 @@ def product(*args: Any) -> Tensor:
 def _pairs(z: Tensor, gate: Gate) -> Tensor:
     """[rows, runs, 2, run]"""
     features = z.shape[1] // 2
-    return z.unflatten(1, (features // gate.run, 2, gate.run) if gate.run else (1, 2, features))
+    return torch.unflatten(
+        z, 1, (features // gate.run, 2, gate.run) if gate.run else (1, 2, features)
+    )
 
 
 def _factors(z: Tensor, gate: Gate) -> tuple[Tensor, Tensor, Tensor, Tensor]:
