@@ -24,7 +24,7 @@ def view_of(x: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constex
         ptr, n_rows, n_cols = x[0][0], tl.cast(x[0][1], tl.int32), tl.cast(x[0][2], tl.int32)
         stride = tl.cast(x[0][3], tl.int64)
         if len(x) == 1:
-            ptr -= ROWS * stride
+            ptr -= stride * ROWS
             shape, outer_stride = (n_rows + 1, ROWS), stride
         else:
             shape, outer_stride = (x[1], n_rows), tl.cast(x[2], tl.int64)
@@ -42,7 +42,7 @@ def _corner(x: tl.tuple, spot: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
     member, row, live, _ = spot
     if len(x) == 1:
         live = tl.minimum(live, ROWS)
-        corner = (row + live, ROWS - live)
+        corner = (row + live, -live + ROWS)  # The interpreter needs the tensor first.
     else:
         corner = (member, row)
     return corner
