@@ -66,15 +66,8 @@ def test_other_gpus_and_formats_round_alike(fp8):
         tl.store(at, ROUND(tl.load(at), FP8))
 
     x, expected = boundaries(FORMATS[fp8])
-    args = (
-        x,
-        None,
-        torch.tensor([torch.finfo(FORMATS[fp8]).max]),
-        True,
-        False,
-        False,
-        *Cast(TENSOR, fp8),
-    )
+    amax = torch.tensor([torch.finfo(FORMATS[fp8]).max])
+    args = (x, None, amax, None, True, False, False, *Cast(TENSOR, fp8))
     assert_same_bits(reference.quantize(*args)[0].float()[:, : x.shape[1]], expected)
     values = torch.nn.functional.pad(x, (0, 2048 - x.shape[1])).to(DEVICE)
     kernel[1,](values, rounded_to, [tl.float8e4nv, tl.float8e5, tl.float8e4b8, tl.float8e5b16][fp8])
