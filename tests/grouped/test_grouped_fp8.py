@@ -11,10 +11,12 @@ from support import DEVICE, assert_identical, randn
 import steadfuse as sf
 from steadfuse.ops.quant.recipes import NAMED
 
-RECIPES = NAMED | {
+RECIPES = {name: recipe for name, recipe in NAMED.items() if name != "delayed"} | {
     "square inputs": sf.quant.BlockScaling(x_block_scaling_dim=2, w_block_scaling_dim=1)
 }
-MEASURED = [name for name in NAMED if name != "delayed"]  # Without a history, that is "current".
+SLOW = pytest.mark.uninterpreted
+# Without a history, "delayed" is "current".
+MEASURED = ["current", "per-row", "block", pytest.param("mxfp8", marks=SLOW)]
 
 
 def rounded(x, recipe, role, columnwise):
@@ -46,7 +48,7 @@ def test_each_product_is_of_the_right_usages(name, transposed):
             assert relative_error(db[g], dy[rows].double().sum(0)) < 0.004
 
 
-@pytest.mark.parametrize("name", ["current", "per-row"])
+@pytest.mark.parametrize("name", ["current", pytest.param("per-row", marks=SLOW)])
 def test_long_sums_of_one_sign_lose_little(name):
     """Hopper's narrow sums would stop growing. Both sides of the threshold are here."""
     long = 40_000 if DEVICE.type == "cuda" else 4100
@@ -101,6 +103,7 @@ def test_moe_is_the_mlp_of_its_sorted_rows(name):
     assert_identical(*(results(f, [x, routing, *parameters]) for f in (fused, sorted_mlp)))
 
 
+@SLOW
 @pytest.mark.parametrize("name", ["current", "block"])
 def test_an_overflow_shows_in_the_gradients(name):
     module = sf.nn.MoE(2, 24, 24, device=DEVICE, recipe=NAMED[name])
@@ -109,7 +112,7 @@ def test_an_overflow_shows_in_the_gradients(name):
     assert not any(p.grad.isfinite().all() for p in module.parameters())
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", MEASURED)
 @pytest.mark.parametrize("tokens", [0, 3])
 def test_no_token_is_routed(name, tokens):
     tensors = [

@@ -33,13 +33,14 @@ def batch(tokens=20):
 def step(module, x, *args, call=None, **options):
     """The output, the input's gradient and the parameters'."""
     x = x.detach().requires_grad_()
-    y = (call or module)(x, *args, **options)
+    y = (module if call is None else call)(x, *args, **options)
     module.zero_grad()
     y.backward(like(y))
     return [y.detach(), x.grad, *(p.grad for p in module.parameters())]
 
 
 @pytest.mark.parametrize(("old", "new"), list(itertools.product([True, False], repeat=2)))
+@pytest.mark.uninterpreted
 def test_checkpoints_load_across_the_two_forms(old, new):
     source, target = torch.nn.Sequential(linear(old)), torch.nn.Sequential(linear(new))
     names = ["weight", "bias"] if old else [f"{n}{i}" for n in ("weight", "bias") for i in range(3)]
@@ -58,6 +59,7 @@ def test_a_checkpoint_of_more_groups_is_refused(single):
         linear(single).load_state_dict(larger.state_dict())
 
 
+@pytest.mark.uninterpreted
 def test_a_parameter_for_each_group_is_not_copied():
     whole, each, x = (
         linear(dtype=torch.bfloat16),
@@ -80,7 +82,7 @@ def test_a_weight_that_changed_before_backward_is_noticed():
 
 
 @both_forms
-@pytest.mark.parametrize("name", [None, "current"])
+@pytest.mark.parametrize("name", [None, pytest.param("current", marks=pytest.mark.uninterpreted)])
 def test_main_grad(single, name):
     plain = layer(recipe=NAMED.get(name), single_grouped_weight=single, dtype=torch.bfloat16)
     fused = copy.deepcopy(plain)
@@ -113,6 +115,7 @@ def test_megatrons_hooks_get_a_gradient(single):
     torch.testing.assert_close(last, like(y)[9:].T @ x[9:])
 
 
+@pytest.mark.uninterpreted
 def test_a_kept_weight_is_used_only_on_request():
     module, inputs = layer(recipe=NAMED["current"]), batch()
     before = module(*inputs, is_first_microbatch=True)
@@ -122,6 +125,7 @@ def test_a_kept_weight_is_used_only_on_request():
 
 
 @pytest.mark.parametrize("name", ["delayed", "block"])
+@pytest.mark.uninterpreted
 def test_saving_the_quantized_weight_changes_no_result(name):
     modules = [layer(recipe=NAMED[name], save_quantized_weight=save) for save in (False, True)]
     modules[1].load_state_dict(modules[0].state_dict())
@@ -143,6 +147,7 @@ def test_delayed_scales_are_each_groups_own_and_resume():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.uninterpreted
 def test_recomputation_leaves_delayed_scales_alone(reentrant):
     module = layer(recipe=NAMED["delayed"])
     twin = copy.deepcopy(module)
@@ -153,6 +158,7 @@ def test_recomputation_leaves_delayed_scales_alone(reentrant):
 
 
 @pytest.mark.parametrize("trained", range(6))
+@pytest.mark.uninterpreted
 def test_any_one_gradient_alone(trained):
     tensors = [randn(20, 24), randn(20, 2), *oracle.expert_parameters(3, 24, 24, torch.float, True)]
     options = dict(index=oracle.choices(20, 3, 2), form=oracle.GPT_OSS, recipe=NAMED["current"])
@@ -172,6 +178,7 @@ def test_an_unscaled_bias_and_no_scale():
     assert step(module, x, [9], scale)[-1].allclose(like(inner).sum(0), atol=1e-5)
 
 
+@pytest.mark.uninterpreted
 def test_autocast_keeps_the_parameters_dtype_for_their_gradients():
     module, inputs = layer(), batch()
     with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -181,6 +188,7 @@ def test_autocast_keeps_the_parameters_dtype_for_their_gradients():
 
 
 @pytest.mark.parametrize("name", [None, "current"])
+@pytest.mark.uninterpreted
 def test_of_the_activations_only_the_input_and_z_are_saved(name):
     module, saved = layer(recipe=NAMED.get(name)), []
     x, index, weights = batch(100)

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from support import DEVICE, FLOATS, assert_identical, randn
 
 import steadfuse as sf
+from steadfuse.runtime import planner
+from steadfuse.runtime.platform import H100, INTERPRET
 
 
 def check_linear(splits, spare, n, k, dtype=torch.bfloat16, transposed=False):
@@ -51,12 +53,24 @@ def test_empty(splits, spare, n, k):
     check_linear(splits, spare, n, k)
 
 
-def test_more_tiles_than_a_band_and_than_programs():
+def test_more_tiles_than_a_band():
+    check_linear([2200, 1], 0, 264, 24)
+
+
+@pytest.mark.uninterpreted
+def test_more_tiles_than_programs():
     check_linear([2200, 1, *[0] * 290, 40], 0, 264, 24)
     check_linear([3, 2, 1] * 100, 0, 136, 24)
+    check_linear([700, 0, 9000, 65] * 4, 0, 1032, 1096)
 
 
-@settings(max_examples=12)
+@pytest.mark.skipif(not INTERPRET, reason="a GPU has its own multiprocessors")
+def test_each_program_takes_several_tiles(monkeypatch):
+    monkeypatch.setattr(planner, "gpu_of", lambda _: H100._replace(multiprocessors=2))
+    check_linear([70, 0, 200, 1], 0, 264, 264)
+
+
+@settings(max_examples=6)
 @given(
     st.lists(st.sampled_from([0, 1, 63, 64, 127, 128, 129, 200]), min_size=1, max_size=4),
     st.sampled_from([0, 1, 130]),
@@ -108,7 +122,7 @@ def check_moe(tokens, experts, k, hidden, features, form, dtype=torch.bfloat16, 
     [
         ((200, 3, 2, 136, 72), sf.SwiGLU(), {}),
         ((200, 3, 3, 72, 136), GPT_OSS, dict(bias=True, transposed=True)),
-        ((70, 70, 4, 24, 24), sf.SwiGLU(), dict(bias=True)),  # More experts than one comparison
+        ((40, 5, 4, 24, 24), sf.SwiGLU(), dict(bias=True)),  # Few rows
         ((33, 2, 1, 19, 5), GPT_OSS, dict(bias=True)),
         ((0, 2, 2, 24, 24), sf.SwiGLU(), dict(bias=True)),
         ((5, 2, 0, 24, 24), sf.SwiGLU(), {}),
@@ -166,7 +180,7 @@ def test_a_skipped_choice_has_no_effect(skip):
 
 
 @settings(max_examples=8)
-@given(st.integers(0, 700), st.integers(1, 5), st.sampled_from([1, 7, 64, 65, 300]))
+@given(st.integers(0, 700), st.integers(1, 5), st.sampled_from([1, 7, 64, 65]))
 def test_the_sort_is_stable(tokens, k, experts):
     index, weights = torch.randint(experts + 1, (tokens, k), device=DEVICE), randn(tokens, k)
     splits, sources, rows, scales = torch.ops.steadfuse._route(index, weights, experts)

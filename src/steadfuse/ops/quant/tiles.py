@@ -17,7 +17,7 @@ LONGEST_HELD_ROW = 16384
 
 # By kind, and whether anything runs down the columns: the columnwise usage, or the sums.
 CASTS = {
-    (TENSOR, False): Tile(16, 256, 4),
+    (TENSOR, False): Tile(64, 256, 8),
     (TENSOR, True): Tile(128, 64, 4, 8),
     (ROW, False): Tile(16, 256, 4),
     (ROW, True): Tile(64, 256, 8),
