@@ -145,6 +145,9 @@ def cases(device: torch.device) -> Iterator[Case]:
         problems += [(op, "unaligned x", large, dtype, "unaligned") for dtype in dtypes]
         problems.append((op, "transposed x", large, torch.float32, "transposed"))
         problems.append((op, "4 x [256]", [(256,)] * 4, torch.float32, ""))
+    larger = models.gpt2(36, 1280) if on_gpu else large  # With more bytes for each tensor's checks
+    norms = (op for op in _OPS if op.name in ("l2norm", "unscale_l2norm"))
+    problems += [(op, "774M", larger, torch.bfloat16, "") for op in norms]
     for op, label, shapes, dtype, layout in problems:
         each = sum(
             int(n) * dtype.itemsize if n.isdigit() else 4 * (ord(n) - 96) for n in op.traffic

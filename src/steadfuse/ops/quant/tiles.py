@@ -11,6 +11,7 @@ class Tile(NamedTuple):
     cols: int
     warps: int
     run: int = 1  # Adjacent rows in one thread
+    prefetch: int = 0  # MiB of input between what a program reads and what it prefetches
 
 
 LONGEST_HELD_ROW = 16384
