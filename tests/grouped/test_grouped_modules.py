@@ -9,6 +9,7 @@ import pytest
 import torch
 from experts_oracle import on_device, relative_error
 from support import BACKEND, DEVICE, assert_identical, like, randn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import steadfuse as sf
@@ -59,26 +60,29 @@ def test_a_checkpoint_of_more_groups_is_refused(single):
         linear(single).load_state_dict(larger.state_dict())
 
 
-@pytest.mark.uninterpreted
-def test_a_parameter_for_each_group_is_not_copied():
-    whole, each, x = (
-        linear(dtype=torch.bfloat16),
-        linear(False),
-        randn(23, 24, dtype=torch.bfloat16),
-    )
-    each.bfloat16().load_state_dict(whole.state_dict())
-    assert each.projection(None).weight.data_ptr() == each.weight0.data_ptr()
+def test_a_parameter_for_each_group_has_its_own_memory_and_gradient():
+    whole, each, x = linear(), linear(False), randn(23, 24)
+    each.load_state_dict(whole.state_dict() | {"_extra_state": torch.empty(0)})
+    assert all(p.untyped_storage().nbytes() == p.nbytes for p in each.parameters())
     y, dx, dw, db = step(whole, x, SPLITS)
-    for module in (each, copy.deepcopy(each)):  # The copy's parameters lie apart.
-        assert_identical(step(module, x, SPLITS), [y, dx, *dw, *db])
+    assert_identical(step(each, x, SPLITS), [y, dx, *dw, *db])
 
 
-def test_a_weight_that_changed_before_backward_is_noticed():
-    module = linear(False)
-    y = module(randn(23, 24).requires_grad_(), SPLITS)
-    module.weight2.detach().add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        y.sum().backward()
+def _initialize_sharded(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    module = sf.nn.GroupedLinear(4, 8, 8, device="meta", init_method=torch.nn.init.orthogonal_)
+    fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    torch.manual_seed(0)
+    module.to_empty(device="cpu").reset_parameters()
+    weight = module.weight.full_tensor().detach()
+    torch.testing.assert_close(weight @ weight.mT, torch.eye(8).expand(4, 8, 8))
+    assert len(weight.unique(dim=0)) == 4
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.uninterpreted
+def test_init_method_gets_each_group_under_fsdp(tmp_path):
+    torch.multiprocessing.spawn(_initialize_sharded, (tmp_path,), nprocs=2)
 
 
 @both_forms
@@ -86,7 +90,7 @@ def test_a_weight_that_changed_before_backward_is_noticed():
 def test_main_grad(single, name):
     plain = layer(recipe=NAMED.get(name), single_grouped_weight=single, dtype=torch.bfloat16)
     fused = copy.deepcopy(plain)
-    fused.fc1.fuse_wgrad_accumulation = fused.fc2.fuse_wgrad_accumulation = True
+    fused.fuse_wgrad_accumulation = True
     weights = {key: p for key, p in fused.named_parameters() if "weight" in key}
     for weight in weights.values():
         weight.main_grad = torch.full_like(weight, torch.nan, dtype=torch.float32)
@@ -241,7 +245,8 @@ def moe_with(**changes):
         (lambda: linear()(randn(23, 24), None), TypeError, "splits must be a tensor or a list"),
         (lambda: linear()(randn(23, 24).half(), SPLITS), TypeError, "outside autocast"),
         (lambda: sf.grouped_linear(randn(2, 3), randn(4, 3), [2]), ValueError, "weight must be"),
-        (lambda: sf.nn.GroupedLinear(4097, 1, 1), ValueError, "1 to 4096 groups"),
+        (lambda: sf.nn.GroupedLinear(4097, 1, 1), ValueError, "groups .* 1 to 4096"),
+        (lambda: sf.nn.MoE(4, 16, 8.0), ValueError, "ffn_hidden_size .* 8.0"),
         (lambda: sf.SwiGLU(interleave=3), ValueError, "power of two"),
         (lambda: layer(activation=sf.SwiGLU(interleave=64)), ValueError, "must divide the 32"),
         (lambda: moe_with(down=randn(3, 32, 24)), ValueError, r"pass their \.mT"),

@@ -10,10 +10,22 @@ from torch._compile import _disable_dynamo
 from steadfuse.nn.grouped_linear import GroupedLinear
 from steadfuse.ops.grouped import checks
 from steadfuse.ops.grouped.ops import SwiGLU, gate_of, routed_experts, sorted_experts
-from steadfuse.ops.quant.recipes import Recipe
+
+
+def _of_both_layers(name: str) -> Any:
+    def assign(module: "_Experts", value: Any) -> None:
+        setattr(module.fc1, name, value)
+        setattr(module.fc2, name, value)
+
+    return property(lambda module: getattr(module.fc1, name), assign)
 
 
 class _Experts(torch.nn.Module):
+    recipe = _of_both_layers("recipe")
+    amax_reduction_group = _of_both_layers("amax_reduction_group")
+    fuse_wgrad_accumulation = _of_both_layers("fuse_wgrad_accumulation")
+    save_quantized_weight = _of_both_layers("save_quantized_weight")
+
     def __init__(
         self,
         num_groups: int,
@@ -27,22 +39,14 @@ class _Experts(torch.nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        checks.interleave(gate_of(activation).run, ffn_hidden_size)
+        checks.size("hidden_size", hidden_size)
+        checks.interleave(gate_of(activation).run, checks.size("ffn_hidden_size", ffn_hidden_size))
         if "return_bias" in options:
             raise TypeError("experts add their biases themselves, so they take no return_bias")
         self.activation = activation
         form = (bias, device, dtype)
         self.fc1 = GroupedLinear(num_groups, hidden_size, 2 * ffn_hidden_size, *form, **options)
         self.fc2 = GroupedLinear(num_groups, ffn_hidden_size, hidden_size, *form, **options)
-
-    @property
-    def recipe(self) -> Recipe | None:
-        """Of both layers."""
-        return self.fc1.recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe | None) -> None:
-        self.fc1.recipe = self.fc2.recipe = recipe
 
     def _run(self, *args: Any) -> Tensor:
         accumulates = self.fc1.fuse_wgrad_accumulation or self.fc2.fuse_wgrad_accumulation

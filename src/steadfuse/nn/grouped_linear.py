@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from steadfuse.nn import stacking
 from steadfuse.nn.quantizing import Quantizing, one_dtype
+from steadfuse.ops.grouped.checks import size
 from steadfuse.ops.grouped.ops import Projection, project
 from steadfuse.ops.grouped.stage import Options, cast_weight, casts_for
 from steadfuse.ops.quant.recipes import Recipe
@@ -47,9 +47,9 @@ class GroupedLinear(Quantizing):
         return_bias: bool = False,
     ) -> None:
         super().__init__()
-        if type(num_gemms) is not int or not 1 <= num_gemms <= MOST_MEMBERS:
-            raise ValueError(f"there must be 1 to {MOST_MEMBERS} groups, got {num_gemms!r}")
-        self.num_gemms, self.in_features, self.out_features = num_gemms, in_features, out_features
+        self.num_gemms = num_gemms = size("the number of groups", num_gemms, 1, MOST_MEMBERS)
+        self.in_features = in_features = size("in_features", in_features)
+        self.out_features = out_features = size("out_features", out_features)
         self._scales_per_role = num_gemms
         self._names: dict[str, list[str]] = {"weight": [], "bias": []}
         single_bias = single_grouped_weight if single_grouped_bias is None else single_grouped_bias
@@ -71,7 +71,7 @@ class GroupedLinear(Quantizing):
     def _register(self, kind: str, whole: Tensor, single: bool) -> None:
         self._names[kind] = [kind] if single else self._each(kind)
         for name, part in zip(self._names[kind], [whole] if single else whole, strict=True):
-            self.register_parameter(name, torch.nn.Parameter(part))
+            self.register_parameter(name, torch.nn.Parameter(part if single else part.clone()))
 
     def _each(self, kind: str) -> list[str]:
         return [f"{kind}{i}" for i in range(self.num_gemms)]
@@ -82,7 +82,7 @@ class GroupedLinear(Quantizing):
     def _whole(self, kind: str, parts: list[Tensor]) -> Any:
         if not parts:
             return None
-        return parts[0] if self._names[kind][0] == kind else stacking.stacked(parts)
+        return parts[0] if self._names[kind][0] == kind else torch.stack(parts)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -92,9 +92,10 @@ class GroupedLinear(Quantizing):
         for part in self._parts("weight"):
             if init_method is None:
                 part.uniform_(-bound, bound)
+            elif part.dim() == 2:
+                init_method(part)
             else:
-                for weight in part if part.dim() == 3 else [part]:
-                    init_method(weight)
+                _initialize_each(part, init_method)
         for part in self._parts("bias"):
             part.uniform_(-bound, bound) if init_method is None else part.zero_()
         self._forget()
@@ -119,18 +120,6 @@ class GroupedLinear(Quantizing):
         run = _uncompiled_forward if self.fuse_wgrad_accumulation else _forward
         return run(self, input, m_splits, is_first_microbatch)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Parameters that lay side by side do so again."""
-        many = [self._parts(kind) for kind, names in self._names.items() if len(names) > 1]
-        together = [x[0].is_meta or stacking.lie_side_by_side(x) for x in many]
-        super()._apply(fn, recurse)
-        many = [self._parts(kind) for kind, names in self._names.items() if len(names) > 1]
-        for parts, were in zip(many, together, strict=True):
-            plain = all(type(part) is torch.nn.Parameter for part in parts)
-            if were and plain and not stacking.lie_side_by_side(parts):
-                stacking.lay_side_by_side(parts)
-        return self
-
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Takes either form of each parameter."""
         for kind, names in self._names.items():
@@ -149,6 +138,18 @@ class GroupedLinear(Quantizing):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{self.num_gemms}, {sizes}, bias={bool(self._names['bias'])}{super().extra_repr()}"
+
+
+def _initialize_each(stack: Any, init_method: Callable[[Tensor], Any]) -> None:
+    """A stack that FSDP has sharded cannot be taken apart, so a whole one stands in for it."""
+    sharded = hasattr(stack, "device_mesh")
+    whole = torch.empty(stack.shape, dtype=stack.dtype, device=stack.device) if sharded else stack
+    for weight in whole:
+        init_method(weight)
+    if sharded:
+        from torch.distributed.tensor import distribute_tensor
+
+        stack.copy_(distribute_tensor(whole, stack.device_mesh, stack.placements))
 
 
 def _forward(module: GroupedLinear, x: Tensor, splits: Any, first: bool | None) -> Any:

@@ -92,6 +92,7 @@ class Quantizing(torch.nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """A checkpoint of any recipe loads under any other. New weights get no old scales."""
         self._cached = None
+        state.pop(prefix + "_extra_state", None)  # TransformerEngine's pickle of its own scales
         extras = [key for key in state if key.startswith(prefix + "scaling.")]
         if self.scaling is None:
             for key in extras:

@@ -1,5 +1,7 @@
 """Validates what users give to grouped layers. Safe on symbolic sizes."""
 
+import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from steadfuse.ops.quant.checks import members_of
 from steadfuse.ops.quant.ops import splits_on_device
 from steadfuse.ops.quant.storage import MOST_MEMBERS
 from steadfuse.ops.softmax.checks import check_float, check_scores, not_a_tensor
+from steadfuse.runtime.autograd import is_recorded
 
 
 def require(name: str, x: Any, shape: Sequence[int], device: torch.device) -> None:
@@ -52,6 +55,13 @@ def projections(gate_up: Any, down: Any, biases: tuple[Any, Any], run: int) -> N
     interleave(run, features)
 
 
+def size(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        limits = f"from {least}" + (f" to {most}" if most < math.inf else "")
+        raise ValueError(f"{name} must be a whole number {limits}, got {value!r}")
+    return int(value)
+
+
 def interleave(run: int, features: int) -> None:
     if run and features % run:
         raise ValueError(f"interleave must divide the {features} features, got {run}")
@@ -61,7 +71,7 @@ def splits_of(splits: Any, groups: int, rows: int, device: torch.device) -> Tens
     """Row counts on the host are checked, and sent without waiting for the GPU."""
     if isinstance(splits, Tensor) and splits.is_cpu and device.type == "cuda":
         members_of(splits, rows)
-        splits = splits.tolist()
+        splits = splits.to(device) if is_recorded() else splits.tolist()
     on_device = splits_on_device(splits, rows, device)
     if on_device is None:
         raise TypeError("splits must be a tensor or a list of integers, got None")

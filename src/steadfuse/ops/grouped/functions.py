@@ -150,7 +150,8 @@ class Experts(torch.autograd.Function):
         measure = first.measures(GRADIENT)
         dz, h, sums, amax = planned.gate_gradient(*p, *ctx.gate, z, need_w2, need_scale, measure)
         if need_w2:
-            dw2 = second.weight_gradient(dyq, tokens, Kept(h, *kept2[1:]), None, splits, z.shape[0])
+            recomputed = Kept(h, None, kept2.x_amax, None, None, None)
+            dw2 = second.weight_gradient(dyq, tokens, recomputed, None, splits, z.shape[0])
         del dyq, p, h
         if need_scale:
             with_bias = ctx.scale_bias and b2 is not None

@@ -7,7 +7,7 @@ import torch
 
 from steadfuse.ops.grouped import tiles
 from steadfuse.ops.grouped.endings import GATED, GRADIENT, PLAIN
-from steadfuse.ops.grouped.problem import Gate, Outer, Product, gated_arguments
+from steadfuse.ops.grouped.problem import Gate, Outer, Product, gated_arguments, is_transposed
 from steadfuse.ops.grouped.tiles import OUTER, Tile
 from steadfuse.ops.layout.planning import VECTOR, in_vectors, outer_strides, vectorised
 from steadfuse.ops.quant.kinds import CHUNK, WIDTHS
@@ -30,10 +30,6 @@ def _stack(x: TensorMeta) -> tuple[Any, ...]:
 def _transposed(x: TensorMeta) -> TensorMeta:
     (g, m, n), (s, t, u) = x.shape, x.strides
     return x._replace(shape=(g, n, m), strides=(s, u, t))
-
-
-def _is_by_columns(x: TensorMeta) -> bool:
-    return x.strides[1] == 1 and x.strides[2] != 1
 
 
 def _schedule(
@@ -99,7 +95,7 @@ def _operands(plan: Plan, p: Product) -> tuple[list[TensorMeta], dict[str, Any]]
     """The two tensors that a product reads, and the kernel's arguments for it."""
     x, weight, scales, transposed = p.x, p.weight, None, False
     if p.x_scales is None:
-        transposed = _is_by_columns(weight)
+        transposed = is_transposed(weight.strides)
         x, weight = vectorised(plan, x, _transposed(weight) if transposed else weight)
     else:
         padded = round_up(p.k if p.columnwise else p.n, CHUNK)
@@ -169,7 +165,7 @@ def _gating(
     if paired:
         fused = fused and gate.run <= tile.piece
     elif ending == GATED:  # Runs that lie apart are read by the TMA, as rows of the weight.
-        by_rows = p.x_scales is not None or not _is_by_columns(p.weight)
+        by_rows = p.x_scales is not None or not is_transposed(p.weight.strides)
         fused = fused and by_rows and p.rows() * p.k > 0
     tile = tile if fused else tiles.ALONE
     args = dict(glu=(gate.alpha, gate.limit, gate.offset), CLAMPED=gate.clamped, ENDING=ending)
@@ -215,7 +211,7 @@ def gate_gradient(plan: Plan, *args: Any) -> None:
 def _outer(plan: Plan, p: Outer, out: TensorMeta, add: bool) -> None:
     from steadfuse.ops.grouped.kernels.outer import outer_kernel
 
-    if _is_by_columns(out) and out.shape[1] > 1:
+    if is_transposed(out.strides) and out.shape[1] > 1:
         p, out = Outer(*p[4:8], *p[:4], *p[8:]), _transposed(out)
     lengths = {True: (0, _ALL_ROWS)}  # Of the members, by whether their sums may be narrow
     if p.a_scales is None:

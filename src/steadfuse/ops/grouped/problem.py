@@ -87,6 +87,11 @@ OUTER = (
 )
 
 
+def is_transposed(strides: tuple[int, ...]) -> bool:
+    """Whether a stack of matrices is stored by columns."""
+    return strides[1] == 1 and strides[2] != 1
+
+
 def gated_arguments(args: tuple[Any, ...]) -> tuple[Product, Gate, tuple[Any, ...]]:
     first, second = len(Product._fields), len(Product._fields) + len(Gate._fields)
     return Product(*args[:first]), Gate(*args[first:second]), args[second:]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from steadfuse.ops.grouped.problem import Gate, Outer, Product, gated_arguments
-from steadfuse.ops.quant.reference import counts_of, dequantize
+from steadfuse.ops.quant.reference import counts_of, dequantize, padded
 
 
 def _values(
@@ -47,12 +47,12 @@ def _scale(p: Product) -> Any:
 def _product(p: Product, bias_scale: Any = 1) -> Tensor:
     x = _values(p.x, p.x_scales, p.index, p.x_kind, p.splits, p.rows(), False)[:, : p.k]
     parts = _members(x, p.splits)
-    rest = (0, 0, 0, len(x) - sum(map(len, parts)))
     with torch.autocast(x.device.type, enabled=False):
-        y = pad(torch.cat([a @ w.T for a, w in zip(parts, _weights(p), strict=True)]), rest)
+        y = torch.cat([a @ w.T for a, w in zip(parts, _weights(p), strict=True)])
+    y = padded(y, len(x), p.n)
     if p.bias is not None:
         rows = [b.expand(len(a), -1) for a, b in zip(parts, p.bias.float(), strict=True)]
-        y += pad(torch.cat(rows), rest) * bias_scale
+        y += padded(torch.cat(rows), *y.shape) * bias_scale
     return _zero_rest(y, p.splits)
 
 

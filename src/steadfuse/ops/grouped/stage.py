@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steadfuse.ops.grouped import planned
-from steadfuse.ops.grouped.problem import Outer, Product
+from steadfuse.ops.grouped.problem import Outer, Product, is_transposed
 from steadfuse.ops.linear import accumulation
 from steadfuse.ops.linear.ops import Settings
 from steadfuse.ops.quant import delayed
@@ -51,11 +51,8 @@ def casts_for(recipe: Recipe | None, device: torch.device) -> tuple[Cast, ...]:
     if recipe is None:
         return ()
     casts = [recipe.cast(role, uses_fnuz(device)) for role in (INPUT, WEIGHT, GRADIENT)]
-    return tuple([Cast(*cast[:-1], keep_overflow=True) for cast in casts])
-
-
-def _is_transposed(weight: Tensor) -> bool:
-    return weight.stride(1) == 1 and weight.stride(2) != 1
+    rules = [(c.kind, c.fp8, c.power_of_2, c.margin, c.epsilon) for c in casts]
+    return tuple([Cast(*rule, keep_overflow=True) for rule in rules])
 
 
 def _usages(
@@ -84,7 +81,9 @@ def _of_role(amaxes: Tensor, role: int) -> Tensor:
 def cast_weight(weight: Tensor, settings: Settings, backward: bool) -> Usages:
     amax = None if settings.state is None else _of_role(settings.state.amax, WEIGHT)
     cast = settings.casts[WEIGHT]
-    return _weight_usages(weight.detach(), _is_transposed(weight), cast, amax, True, backward)
+    return _weight_usages(
+        weight.detach(), is_transposed(weight.stride()), cast, amax, True, backward
+    )
 
 
 class Stage(NamedTuple):
@@ -196,13 +195,15 @@ class Stage(NamedTuple):
             return accumulation.stand_in(first)
         pairs = zip(self.owners, planned.outer(*p, False, torch.float32), strict=True)
         dummies = [accumulation.accumulate(w, g, overwrite) for w, g in pairs if w.requires_grad]
-        if dummies[0] is None:
+        if all(dummy is None for dummy in dummies):
             return None
-        return dummies[0].expand(len(self.owners), -1, -1)
+        return first.new_zeros(()).expand(p.shape())
 
 
 def stage_of(options: Options, weight: Tensor, dtype: torch.dtype) -> Stage:
-    return Stage(options.settings, options.owners, _is_transposed(weight), dtype, weight.dtype)
+    return Stage(
+        options.settings, options.owners, is_transposed(weight.stride()), dtype, weight.dtype
+    )
 
 
 def history_for_forward(options: Options, trains: bool) -> Any:

@@ -64,12 +64,13 @@ class Quantized:
 def splits_on_device(splits: Any, rows: int, device: torch.device) -> Tensor | None:
     if splits is None or isinstance(splits, Tensor):
         return splits
-    if not isinstance(splits, (list, tuple)) or not all(isinstance(n, int) for n in splits):
+    whole = (int, numpy.integer, torch.SymInt)
+    if not isinstance(splits, (list, tuple)) or not all(isinstance(n, whole) for n in splits):
         raise TypeError(f"splits must be a tensor or a list of integers, got {splits!r}")
+    if is_recorded():  # A test of their values would tie the graph to them.
+        return torch.tensor(splits, device=device)
     if not splits or min(splits) < 0 or sum(splits) > rows:
         raise ValueError(f"splits must be row counts that add up to at most {rows}, got {splits}")
-    if is_recorded():
-        return torch.tensor(splits, device=device)
     return upload.vector(numpy.array(splits, dtype=numpy.int64), device)
 
 

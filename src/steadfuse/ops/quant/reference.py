@@ -12,7 +12,7 @@ from steadfuse.ops.quant.storage import FORMATS, Cast
 from steadfuse.runtime.plan import cdiv, round_up
 
 
-def _padded(x: Tensor, rows: int, cols: int) -> Tensor:
+def padded(x: Tensor, rows: int, cols: int) -> Tensor:
     result = x.new_zeros(rows, cols)  # PyTorch 2.8's pad refuses empty tensors.
     result[: x.shape[0], : x.shape[1]] = x
     return result
@@ -55,7 +55,7 @@ def _usage(x: Tensor, cast: Cast, source: torch.dtype, given: Tensor | None) -> 
     down, along = _block(cast.kind, x.shape)
     rows = 1 if cast.kind == TENSOR else cdiv(x.shape[0], down)
     cols = 1 if cast.kind <= ROW else cdiv(x.shape[1], along)
-    sizes = _padded(x.abs().where(~x.isnan(), 0), rows * down, cols * along)
+    sizes = padded(x.abs().where(~x.isnan(), 0), rows * down, cols * along)
     amax = sizes.reshape(rows, down, cols, along).amax((1, 3))
     largest = torch.finfo(FORMATS[cast.fp8]).max
     if cast.kind == MX:
@@ -84,7 +84,7 @@ def _chunks(counts: list[int], rows: int) -> list[int]:
 def _swizzled(scales: Tensor, inverse: bool = False) -> Tensor:
     rows, cols = storage.swizzled_shape(*scales.shape)
     middle = (cols // 4, 32, 4) if inverse else (4, 32, cols // 4)
-    tiles = _padded(scales, rows, cols).reshape(rows // CHUNK, *middle, 4)
+    tiles = padded(scales, rows, cols).reshape(rows // CHUNK, *middle, 4)
     return tiles.permute(0, 3, 2, 1, 4).reshape(rows, cols)
 
 
@@ -139,12 +139,12 @@ def quantize(x: Tensor, splits: Any, given: Any, index: Any, *settings: Any) -> 
     for turned in [False] * rowwise + [True] * columnwise:
         shape = expected[2 * turned].shape
         if splits is None:
-            padded = _padded(wide.T if turned else wide, *shape)
-            values, inverse, amax = _usage(padded, cast, x.dtype, given)
+            whole = padded(wide.T if turned else wide, *shape)
+            values, inverse, amax = _usage(whole, cast, x.dtype, given)
             inverse = _swizzled(inverse) if cast.swizzle else inverse
         else:
             values, inverse, amax = _group_usage(wide, counts, cast, x.dtype, given, turned)
-        results[2 * turned] = _padded(values, *shape).view(FORMATS[cast.fp8])
+        results[2 * turned] = padded(values, *shape).view(FORMATS[cast.fp8])
         if cast.kind == TENSOR:
             results[1], results[4] = inverse.flatten(), amax.flatten()
         else:
