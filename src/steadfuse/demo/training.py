@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 import torch
+from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
@@ -92,7 +93,8 @@ def compare(
     )
     trainers = train(text, steps, size, device, console, recipes)
 
-    table = Table("", *(Column(t.name, justify="right") for t in trainers))
+    columns = [Column(t.name, justify="right", no_wrap=True) for t in trainers]
+    table = Table("", *columns, box=box.HORIZONTALS, padding=0)
     # Means, since one batch's loss swings by more than many steps lower it.
     ends = torch.linspace(1, steps, _REPORTED_LOSSES).round().int().unique().tolist()
     for start, end in itertools.pairwise([0, *ends]):
