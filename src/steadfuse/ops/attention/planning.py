@@ -86,7 +86,6 @@ def _launch_tiles(
         TMA=tile.tma,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **({"maxnreg": tile.registers} if tile.registers else {}),
     )
 
 
