@@ -86,6 +86,7 @@ def _launch_tiles(
         TMA=tile.tma,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **({"maxnreg": tile.registers} if tile.registers else {}),
     )
 
 

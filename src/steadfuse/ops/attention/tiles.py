@@ -12,6 +12,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
+    registers: int = 0  # For each thread at most, or 0 for as many as the compiler likes
 
 
 NARROW = 512  # Where a query sees at most this many keys, a program's start is much of its cost.
@@ -47,7 +48,9 @@ def choose(kernel: str, gpu: Gpu, head: int, itemsize: int, seen: int, dense_ter
         return Tile(32 if size <= 128 else 16, 32 if size == 64 else 16, 4, 1)
     if gpu.backend == "cuda" and gpu.arch == 90:
         tile = HOPPER[kernel, size, seen <= NARROW and size <= 128]
-        return tile._replace(step=min(tile.step, 32), stages=2) if dense_terms else tile
+        return (
+            tile._replace(step=min(tile.step, 32), stages=2, registers=0) if dense_terms else tile
+        )
     # Within the 64 KiB of shared memory that every other GPU has.
     if size > 128:
         return Tile(32, 16 if kernel == "dkv" else 32, 4, 1)

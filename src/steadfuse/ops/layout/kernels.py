@@ -1,4 +1,4 @@
-"""Division by a planned constant, a transposing copy, and a padding one."""
+"""Division by a planned constant, a prefetch, a transposing copy, and a padding one."""
 
 import triton
 import triton.language as tl
@@ -16,6 +16,25 @@ def divide(n: tl.tensor, by: tl.tuple) -> tl.tuple:
         product = n.to(tl.int64) * by[1]
         quotient = (product >> by[2]).to(tl.int32)
     return quotient, n - quotient * by[0]
+
+
+@triton.jit
+def prefetch_bytes(address: tl.tensor, size: tl.tensor) -> None:
+    """Into L2, if `size` is positive. Both are multiples of 16. Only where `can_prefetch`."""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred first;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 first, $0, 0;
+        setp.gt.and.s32 first, $2, 0, first;
+        @first cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [address, size],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

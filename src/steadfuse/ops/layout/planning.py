@@ -12,6 +12,7 @@ from steadfuse.runtime.plan import (
     next_power_of_2,
     round_up,
 )
+from steadfuse.runtime.platform import INTERPRET, Gpu
 
 Divisor = tuple[int, int, int]
 
@@ -25,6 +26,10 @@ def divisor(d: int) -> Divisor:
     d = d or 1  # An empty tensor launches nothing.
     shift = 31 + (d - 1).bit_length()
     return d, cdiv(1 << shift, d), shift
+
+
+def can_prefetch(gpu: Gpu) -> bool:
+    return not INTERPRET and gpu.backend == "cuda" and int(gpu.arch) >= 90
 
 
 def untransposed(plan: Plan, x: TensorMeta) -> TensorMeta:

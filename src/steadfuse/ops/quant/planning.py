@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from steadfuse.ops.layout.planning import divisor, untransposed
+from steadfuse.ops.layout.planning import can_prefetch, divisor, untransposed
 from steadfuse.ops.quant import storage, tiles
 from steadfuse.ops.quant.hardware import casts_exactly, require_fp8
 from steadfuse.ops.quant.kinds import BLOCK, CHUNK, ROW, TENSOR, WIDTHS
@@ -33,6 +33,14 @@ def _cover(rows: int, cols: int, tile: tiles.Tile) -> tuple[int, dict[str, Any]]
     across = cdiv(cols, tile.cols)
     args = dict(across=divisor(across), ROWS=tile.rows, COLS=tile.cols, num_warps=tile.warps)
     return cdiv(rows, tile.rows) * across, args
+
+
+def _ahead(plan: Plan, x: TensorMeta, tile: tiles.Tile, n_tiles: int) -> Any:
+    dense = x.aligned and x.strides == (x.shape[1], 1)
+    if not (tile.prefetch and dense and can_prefetch(plan.gpu)):
+        return None
+    size = math.prod(x.shape) * x.dtype.itemsize // 16 * 16
+    return size, round_up(cdiv(size, n_tiles or 1), 16), tile.prefetch << 20
 
 
 def clear(plan: Plan, buffers: list[TensorMeta]) -> None:
@@ -162,6 +170,7 @@ def quantize(
         columnwise=(matrix(turned_data), matrix(scales[1])) if columnwise else None,
         sums=sums and matrix(sums),
         amax_ptr=given and amax,
+        ahead=None if index else _ahead(plan, x, tile, n_tiles),
         table_ptr=table,
         rule=cast.rule(x.dtype),
         KIND=kind,

@@ -11,13 +11,14 @@ class Tile(NamedTuple):
     cols: int
     warps: int
     run: int = 1  # Adjacent rows in one thread
+    prefetch: int = 0  # MiB of input between what a program reads and what it prefetches
 
 
 LONGEST_HELD_ROW = 16384
 
 # By kind, and whether anything runs down the columns: the columnwise usage, or the sums.
 CASTS = {
-    (TENSOR, False): Tile(16, 256, 4),
+    (TENSOR, False): Tile(64, 256, 8),
     (TENSOR, True): Tile(128, 64, 4, 8),
     (ROW, False): Tile(16, 256, 4),
     (ROW, True): Tile(64, 256, 8),

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from steadfuse.ops.layout.planning import Divisor, divisor, untransposed
+from steadfuse.ops.layout.planning import Divisor, can_prefetch, divisor, untransposed
 from steadfuse.ops.softmax import tiles
 from steadfuse.ops.softmax.triangle import first_row_sees
 from steadfuse.runtime.plan import Passed, Plan, TensorMeta, cdiv
-from steadfuse.runtime.platform import INTERPRET
 
 _MAX_SEGMENTS = 256
 # A head's mask that is smaller than this stays in the L2 cache until the next head reads it.
@@ -112,8 +111,7 @@ def _launch(
     if tile.registers and plan.gpu.backend == "cuda":
         args["maxnreg"] = tile.registers
     if tile.chunks:
-        prefetches = not INTERPRET and plan.gpu.backend == "cuda" and int(plan.gpu.arch) >= 90
-        prefetches = prefetches and all(x.strides == out.strides for x in inputs)
+        prefetches = can_prefetch(plan.gpu) and all(x.strides == out.strides for x in inputs)
         row_bytes = len(inputs) * tile.chunks * tile.chunk * out.dtype.itemsize
         args["ahead"] = (tile.prefetch << 20) // row_bytes if prefetches and tile.prefetch else None
         args["FEWEST"] = 1 if causal and tile.rows == 1 else tile.fewest

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from steadfuse.ops.layout.kernels import prefetch_bytes
 from steadfuse.ops.quant.kernels import cast
 from steadfuse.ops.quant.kernels.measure import raise_to, read
 from steadfuse.ops.quant.kernels.places import (
@@ -15,6 +16,16 @@ from steadfuse.ops.quant.kernels.places import (
     scale_window,
     window,
 )
+
+
+@triton.jit
+def _in_fours(x: tl.tensor) -> tl.tensor:
+    """x again, with each four adjacent values in adjacent registers. A cast then packs them into
+    a word as it goes, where it would otherwise take words apart byte by byte."""
+    even, odd = x.reshape(x.shape[0], x.shape[1] // 4, 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return tl.join(tl.join(first, third), tl.join(second, fourth)).reshape(x.shape)
 
 
 @triton.jit
@@ -55,9 +66,13 @@ def write_usage(
         tl.store(at, inverse, mask=real)
         x = cast.times_blocks(x, scale)
     # A thread reads as many columns as it writes. With fewer, it has more rows for each scale.
-    VECTOR: tl.constexpr = 8 if RUN > 1 else 16
-    pointers, inside = data_window(data, place, ROWS, COLS, COLUMNWISE, 1, VECTOR, RUN)
-    tl.store(pointers, dealt(cast.to_fp8(x, FP8, NATIVE), RUN), mask=inside)
+    # Triton would also widen the read to match a columnwise store of the same shape.
+    VECTOR: tl.constexpr = 8 if RUN > 1 and (ROWS == COLS or not COLUMNWISE) else 16
+    DEAL: tl.constexpr = 1 if COLUMNWISE else RUN
+    if COLUMNWISE and RUN >= 4:
+        x = _in_fours(x)
+    pointers, inside = data_window(data, place, ROWS, COLS, COLUMNWISE, 1, VECTOR, DEAL)
+    tl.store(pointers, dealt(cast.to_fp8(x, FP8, NATIVE), DEAL), mask=inside)
 
 
 @triton.jit
@@ -70,6 +85,7 @@ def quantize_kernel(
     table_ptr: tl.tensor,
     across: tl.tuple,
     rule: tl.tuple,
+    ahead: tl.tuple,
     KIND: tl.constexpr,
     WIDTH: tl.constexpr,
     POWER_OF_2: tl.constexpr,
@@ -82,7 +98,14 @@ def quantize_kernel(
     ALIGN: tl.constexpr,
     KEEP_OVERFLOW: tl.constexpr,
 ) -> None:
-    """`sums` gets a row of column sums from each row of tiles."""
+    """`sums` gets a row of column sums from each row of tiles.
+
+    `ahead` is (x's bytes, a program's share of them, how far ahead it prefetches that).
+    """
+    if ahead is not None:
+        start = tl.program_id(0).to(tl.int64) * ahead[1] + ahead[2]
+        size = tl.minimum(ahead[0] - start, ahead[1]).to(tl.int32)
+        prefetch_bytes(x[0].to(tl.int64) + start, size)
     place = locate(tl.program_id(0), across, table_ptr, ROWS, COLS)
     values = read(x, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
     if rowwise is not None:
@@ -97,7 +120,7 @@ def quantize_kernel(
     if columnwise is not None:
         turned = tl.trans(values)
         write_usage(
-            turned, columnwise, place, rule, True, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, 1
+            turned, columnwise, place, rule, True, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, RUN
         )
 
 

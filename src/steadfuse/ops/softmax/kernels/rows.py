@@ -13,7 +13,7 @@ Columns are counted from the start of the body. A *piece* is a tile of the body,
 import triton
 import triton.language as tl
 
-from steadfuse.ops.layout.kernels import divide
+from steadfuse.ops.layout.kernels import divide, prefetch_bytes
 
 
 @triton.jit
@@ -172,17 +172,4 @@ def prefetch(
     itemsize: tl.constexpr = ptr.dtype.element_ty.primitive_bitwidth // 8
     address = (ptr + row.to(tl.int64) * n_cols).to(tl.int64) & -16
     size = (locate(row, n_rows, n_cols, triangle, 1, False)[3] * itemsize) & -16
-    tl.inline_asm_elementwise(
-        """{
-        .reg .pred first;
-        mov.u32 $0, %tid.x;
-        setp.eq.u32 first, $0, 0;
-        setp.gt.and.s32 first, $2, 0, first;
-        @first cp.async.bulk.prefetch.L2.global [$1], $2;
-        }""",
-        "=&r,l,r",
-        [address, size],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    prefetch_bytes(address, size)
