@@ -29,23 +29,20 @@ NARROW_TERMS = 4096
 # An ending that is not listed runs by itself, after a PLAIN product. In FP8, a step of OUTER is at
 # most the 128 rows that members are padded to.
 HOPPER = {
-    (PLAIN, "many"): Tile(128, 256, 64, 8, 4),
-    (PLAIN, "few"): Tile(64, 128, 128, 4, 4),
+    (PLAIN, "blocks"): Tile(64, 128, 128, 4, 4, resident=2),
+    (PLAIN, "few"): Tile(64, 128, 64, 4, 4, resident=2),
     (PLAIN, "gathered"): Tile(128, 256, 64, 8, 4),
+    (PLAIN, "many"): Tile(128, 256, 64, 8, 4),
     (PLAIN, "narrow"): Tile(128, 256, 128, 8, 4),
     (PLAIN, "promoted"): Tile(128, 128, 256, 8, 3),
-    (PLAIN, "blocks"): Tile(128, 128, 128, 8, 4),
-    (GATED, "many"): Tile(128, 128, 64, 8, 4, 32),
     (GATED, "few"): Tile(64, 64, 128, 4, 4),
-    (GATED, "gathered"): Tile(128, 128, 64, 8, 4, 32),
-    (GATED, "narrow"): Tile(128, 128, 128, 8, 4, 32),
-    (GRADIENT, "few"): Tile(64, 128, 128, 4, 3, 32),
+    (GATED, "many"): Tile(128, 128, 64, 8, 4, piece=32),
+    (OUTER, "blocks"): Tile(64, 128, 128, 4, 4, resident=2, waves=3),
+    (OUTER, "few"): Tile(64, 128, 32, 4, 2, piece=128, resident=4),
+    (OUTER, "gathered"): Tile(128, 256, 64, 8, 4),
     (OUTER, "many"): Tile(128, 256, 64, 8, 4, waves=3),
-    (OUTER, "few"): Tile(128, 128, 32, 4, 3, resident=2),
-    (OUTER, "gathered"): Tile(128, 256, 64, 8, 4, waves=3),
-    (OUTER, "narrow"): Tile(128, 256, 128, 8, 4, waves=3),
+    (OUTER, "narrow"): Tile(128, 256, 128, 8, 4),
     (OUTER, "promoted"): Tile(128, 128, 128, 8, 4, waves=3),
-    (OUTER, "blocks"): Tile(128, 128, 128, 8, 4, waves=3),
 }
 ALONE = Tile(16, 128, 0, 4, 1, 128, resident=12, flatten=False, tma_store=False)
 
