@@ -131,6 +131,15 @@ def test_the_sink_on_top_compiles():
     torch.testing.assert_close(*compiled_and_eager(call, "flash"))
 
 
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("backend", ["cudnn", "flash"])
+def test_dynamo_traces_each_vendor_s_call(backend):
+    torch.compiler.reset()
+    qkv = [torch.empty(2, 2, 512, 64, dtype=torch.bfloat16, device="meta") for _ in "qkv"]
+    forward = torch.compile(vendors.VENDORS[backend].forward, fullgraph=True, backend="eager")
+    assert forward(qkv, (-1, 0, None), True)[1].shape == (2, 2, 512)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cudnn", "flash"])
 def test_vendors_compile(backend):

@@ -124,7 +124,7 @@ def test_requests_are_read_from_the_arguments():
         call["q"].requires_grad_()
         return {rule.name for rule in sf.explain_attention(**call, **options).excluded["cudnn"]}
 
-    large = (4, (16, 16), 2048)
+    large = (16, (16, 16), 2048)
     usual = rules(*large, causal=True, sink=torch.zeros(16, device=DEVICE))
     assert usual <= {"architecture", "installed", "vendor"}
     assert rules(4, (16, 16), 2000) - usual == {"lengths"}

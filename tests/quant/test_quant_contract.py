@@ -18,6 +18,8 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 from steadfuse import quant
+from steadfuse.ops.quant.kinds import NAMES
+from steadfuse.ops.quant.storage import Cast
 from steadfuse.runtime import compiler
 from steadfuse.runtime.platform import H100, Gpu
 
@@ -156,7 +158,9 @@ def test_export_serves_inference_and_refuses_training(recipe):
     module, x = layer(recipe), randn(20, 48, dtype=BF16)
     y = torch.export.export(module, (x,)).module()(x)
     assert_identical(y, module(x))
-    with pytest.raises(RuntimeError, match=r"no derivative|does not require grad"):
+    with pytest.raises(
+        RuntimeError, match=r"no derivative|derivative .* not implemented|does not require grad"
+    ):
         y.backward(like(y))
 
 
@@ -199,6 +203,16 @@ def test_compiles_for_each_gpu(monkeypatch, recipe, gpu):
         assert compile_call(gpu, planner.signature.name, *args)
     table = torch.empty(2, 8, dtype=torch.int64, device="meta")
     assert compile_call(gpu, "_swizzle_list", table, 1024, 2, False)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("layout", ["dense", "strided", "padded", "unaligned"])
+@pytest.mark.parametrize("kind", range(5), ids=NAMES)
+def test_a_tile_reduces_rightly_however_it_is_read(kind, layout, dtype):
+    """`compile_call` looks for the layouts that Triton gets wrong."""
+    x = LAYOUTS.get(layout, torch.clone)(randn(150, 80, dtype=dtype))
+    assert compile_call(H100, "_quantize", x, None, None, None, True, True, True, *Cast(kind, 0))
 
 
 @pytest.mark.compiler

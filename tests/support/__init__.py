@@ -1,6 +1,8 @@
 """The device under test, its inputs, and the one accuracy rule."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
 
@@ -72,6 +74,22 @@ class PlannedCalls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def scattered_reductions(ttgir):
+    """The layouts of reductions whose axis has a gap among the bits of the lane.
+
+    Triton 3.6 shuffles over adjacent bits alone, so it gets those wrong, and only on a GPU.
+    """
+    lanes = dict(re.findall(r"^(#linear\d*) = .* lane = (\[\[.*?\]\])", ttgir, re.MULTILINE))
+    reductions = r'"tt.reduce".*?axis = (\d+).*?\}\) : \(tensor<[^,]*, ([^\n]*?)>[,)] '
+    for axis, layout in re.findall(reductions, ttgir, re.DOTALL):
+        if name := re.search(r"#linear\d*", layout):
+            bases = ast.literal_eval(lanes[name[0]])
+            for dim in reversed(re.findall(r"dim = (\d+)", layout)):
+                bases = [base[: int(dim)] + base[int(dim) + 1 :] for base in bases]
+            if "0" in "".join("01"[base[int(axis)] > 0] for base in bases).strip("0"):
+                yield layout
+
+
 def compile_plan(plan):
     gpu = plan.gpu
     if gpu.backend == "hip":
@@ -80,6 +98,7 @@ def compile_plan(plan):
         compiler.compile_variant(compiler.specialise(step)[0], gpu) for step in plan.launches
     ]
     assert all(kernel.asm["cubin" if gpu.backend == "cuda" else "hsaco"] for kernel in kernels)
+    assert not [layout for k in kernels for layout in scattered_reductions(k.asm["ttgir"])]
     return kernels
 
 

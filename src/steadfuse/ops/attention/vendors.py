@@ -27,7 +27,9 @@ class Vendor(Protocol):
 class _Cudnn:
     def forward(self, qkv: Any, settings: Any, with_lse: bool) -> tuple[Tensor, Tensor, Any]:
         (q, k, v), (_, right, scale) = qkv, settings
-        results = torch._scaled_dot_product_cudnn_attention(
+        # The function takes less host time, but Dynamo can trace only the op.
+        home: Any = aten if torch.compiler.is_compiling() else torch
+        results = home._scaled_dot_product_cudnn_attention(
             q, k, v, None, with_lse, 0.0, right != UNBOUNDED, scale=scale
         )
         out, lse = results[:2]

@@ -29,6 +29,13 @@ def reading(x: TensorMeta) -> dict[str, Any]:
     return dict(DENSE=1 if dense else None, ALIGN=align if align * x.dtype.itemsize == 16 else 1)
 
 
+def _reading_in_runs(x: TensorMeta, tile: tiles.Tile) -> dict[str, Any]:
+    """Runs suit only reads in vectors. Any other would get a layout that Triton 3.6 reduces
+    wrongly."""
+    args = reading(x)
+    return args | dict(RUN=tile.run if x.aligned and args["ALIGN"] > 1 else 1)
+
+
 def _cover(rows: int, cols: int, tile: tiles.Tile) -> tuple[int, dict[str, Any]]:
     across = cdiv(cols, tile.cols)
     args = dict(across=divisor(across), ROWS=tile.rows, COLS=tile.cols, num_warps=tile.warps)
@@ -105,10 +112,9 @@ def _measure(
         table_ptr=table,
         n_tiles=n_tiles,
         KIND=cast.kind,
-        RUN=tiles.MEASURES[cast.kind].run,
         KEEP_OVERFLOW=cast.keep_overflow,
         **walk,
-        **reading(x),
+        **_reading_in_runs(x, tiles.MEASURES[cast.kind]),
     )
     triples = zip(amaxes, scales, inverses, strict=True)
     jobs = tuple((*job, math.prod(job[0].shape)) for job in triples if job[0])
@@ -177,11 +183,10 @@ def quantize(
         WIDTH=width,
         POWER_OF_2=cast.power_of_2,
         SWIZZLED=cast.swizzle,
-        RUN=tile.run,
         NATIVE=casts_exactly(plan.gpu),
         KEEP_OVERFLOW=cast.keep_overflow,
         **walk,
-        **reading(x),
+        **_reading_in_runs(x, tile),
     )
     if sums:
         add_sums(plan, bias_sums, sums, splits and offsets, tile.rows)

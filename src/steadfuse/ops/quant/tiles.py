@@ -19,7 +19,7 @@ LONGEST_HELD_ROW = 16384
 # By kind, and whether anything runs down the columns: the columnwise usage, or the sums.
 CASTS = {
     (TENSOR, False): Tile(64, 256, 8),
-    (TENSOR, True): Tile(64, 128, 4, 8, 0),
+    (TENSOR, True): Tile(64, 128, 4, 8),
     (ROW, False): Tile(16, 256, 4),
     (ROW, True): Tile(64, 256, 8, 1, 4),
     (BLOCK, False): Tile(8, 256, 4),
@@ -27,9 +27,9 @@ CASTS = {
     (SQUARE, False): Tile(128, 128, 4),
     (SQUARE, True): Tile(128, 128, 4, 16, 8),
     (MX, False): Tile(32, 256, 8),
-    (MX, True): Tile(64, 128, 4, 8, 0),
+    (MX, True): Tile(64, 128, 4, 8, 8),
 }
-MEASURES = {TENSOR: Tile(128, 128, 8), ROW: Tile(128, 128, 4, 16, 0)}
+MEASURES = {TENSOR: Tile(128, 128, 8), ROW: Tile(128, 128, 4, 16)}
 
 
 def held_rows(cols: int) -> Tile:
