@@ -114,6 +114,9 @@ def _work(size: Size, skewed: bool, forward: bool, device: torch.device) -> Work
         return step(wrap(_sorted_experts), x, ends, weights, gate_up, down)
 
     def liger() -> Callable[[], Any]:
+        for kernel in vars(peer("liger_kernel.ops.fused_moe_kernels")).values():
+            if isinstance(kernel, peer("triton.runtime").Autotuner):
+                kernel.cache.clear()  # Its choice would carry over to other counts of tokens.
         function = peer("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
         return step(function.apply, x, gate_up, down, index.int(), weights)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from steadfuse.ops.grouped import planned
 from steadfuse.ops.grouped.problem import Gate, Product
-from steadfuse.ops.grouped.routing import combine
+from steadfuse.ops.grouped.routing import combine, spread
 from steadfuse.ops.grouped.stage import Kept, Stage, Usages, bias_gradient
 from steadfuse.ops.linear.accumulation import is_asked_for, refuse_second_derivative
 from steadfuse.ops.quant.kinds import TENSOR
@@ -45,7 +45,7 @@ class GroupedLinear(torch.autograd.Function):
         )
         ctx.stage, ctx.needs, ctx.features = stage, needs, x.shape[1]
         ctx.bias_dtype = None if bias is None else bias.dtype
-        p = stage.forward_product(xq, wq, splits, None, weight.shape[1], x.shape[1], bias, None)
+        p = stage.forward_product(xq, wq, splits, weight.shape[1], x.shape[1], bias, None)
         return planned.product(*p, True)
 
     @staticmethod
@@ -60,19 +60,21 @@ class GroupedLinear(torch.autograd.Function):
             dyq = stage.usages(GRADIENT, dy, splits, None, stage.history(), None, wanted)
             dyq = stage.recorded(dyq, kept)
         if need_x:
-            p = stage.backward_product(dyq, kept, splits, None, ctx.features, dy.shape[1], None)
+            p = stage.backward_product(dyq, kept, splits, ctx.features, dy.shape[1], None)
             dx = planned.product(*p, True)
         if need_weight:
-            dw = stage.weight_gradient(dyq, None, kept, None, splits, dy.shape[0])
+            dw = stage.weight_gradient(dyq, kept, None, splits, dy.shape[0])
         if need_bias:
-            db = bias_gradient(dy, None, None, splits, ctx.bias_dtype)
+            db = bias_gradient(dy, None, splits, ctx.bias_dtype)
         return dx, dw, db, *[None] * 5
 
 
-def _row_dots(dy: Tensor, index: Any, bias: Tensor, splits: Tensor) -> Any:
+def _row_dots(dy: Tensor, bias: Tensor, splits: Tensor) -> Any:
     """Of each row of dy with its member's bias."""
-    left, right = (dy, None, index, TENSOR), (bias.to(dy.dtype)[:, None], None, False, TENSOR)
-    p = Product(*left, *right, splits, 1, dy.shape[1], True, torch.float32, None, None)
+    weight, sizes = bias.to(dy.dtype)[:, None], (splits, 1, dy.shape[1])
+    p = Product(
+        dy, None, TENSOR, weight, None, False, TENSOR, *sizes, True, torch.float32, None, None
+    )
     return planned.product(*p, True)[:, 0]
 
 
@@ -106,19 +108,19 @@ class Experts(torch.autograd.Function):
         keep_z = need_x or need_w1 or need_w2 or need_b1 or need_scale
         hidden, features = x.shape[1], w2.shape[2]
 
-        # Gathered, even FP8 would be larger than the tokens themselves.
-        keep_cast = need_w1 and (tokens is None or not first.settings.casts)
-        xq = first.usages(INPUT, x, splits, tokens, histories[0], None, (True, keep_cast))
+        routing = None if tokens is None else (tokens, rows)
+        keep_cast = need_w1 and tokens is None  # Gathered, even FP8 would outweigh the tokens.
+        xq = first.usages(INPUT, x, splits, routing, histories[0], None, (True, keep_cast))
         wq = first.weight_usages(w1, cached[0], histories[0], need_x)
         kept = _kept(xq.columnwise if keep_cast else (x if need_w1 else None, None), xq, wq)
-        p = first.forward_product(xq, wq, splits, tokens, 2 * features, hidden, b1, scale)
+        p = first.forward_product(xq, wq, splits, 2 * features, hidden, b1, scale)
         h, z, amax = planned.gated(*p, *gate, keep_z, second.measures(INPUT))
 
         amax = amax if second.measures(INPUT) else None
         xq = second.usages(INPUT, h, splits, None, histories[1], amax, (True, False))
         wq = second.weight_usages(w2, cached[1], histories[1], keep_z)
         terms = (b2, scale if scale_bias and b2 is not None else None)
-        p = second.forward_product(xq, wq, splits, None, w2.shape[1], features, *terms)
+        p = second.forward_product(xq, wq, splits, w2.shape[1], features, *terms)
         y = planned.product(*p, tokens is None)
 
         ctx.save_for_backward(
@@ -139,34 +141,39 @@ class Experts(torch.autograd.Function):
         need_w1 = _wants_weight(ctx, first, need_w1, 1)
         need_w2 = _wants_weight(ctx, second, need_w2, 2)
         dx = dw1 = dw2 = db1 = db2 = ds = None
+        routing = None if tokens is None else (tokens, rows)
+        # A cast gathers as it reads, so with one only the bias needs a sorted copy.
+        casts = len(second.settings.casts) > 0
+        sorted_dy = spread(dy, rows) if routing and (b2 is not None or not casts) else dy
         if need_b2:
-            db2 = bias_gradient(dy, tokens, scale if ctx.scale_bias else None, splits, b2.dtype)
+            db2 = bias_gradient(sorted_dy, scale if ctx.scale_bias else None, splits, b2.dtype)
         if not ctx.keep_z:
             return dx, dw1, dw2, db1, db2, *[None] * 10
 
-        dyq = second.usages(GRADIENT, dy, splits, tokens, second.history(), None, (True, need_w2))
+        source = (dy, splits, routing) if casts else (sorted_dy, splits, None)
+        dyq = second.usages(GRADIENT, *source, second.history(), None, (True, need_w2))
         dyq = second.recorded(dyq, kept2)
-        p = second.backward_product(dyq, kept2, splits, tokens, z.shape[1] // 2, dy.shape[1], scale)
+        p = second.backward_product(dyq, kept2, splits, z.shape[1] // 2, dy.shape[1], scale)
         measure = first.measures(GRADIENT)
         dz, h, sums, amax = planned.gate_gradient(*p, *ctx.gate, z, need_w2, need_scale, measure)
         if need_w2:
             recomputed = Kept(h, None, kept2.x_amax, None, None, None)
-            dw2 = second.weight_gradient(dyq, tokens, recomputed, None, splits, z.shape[0])
-        del dyq, p, h
+            dw2 = second.weight_gradient(dyq, recomputed, None, splits, z.shape[0])
         if need_scale:
             with_bias = ctx.scale_bias and b2 is not None
-            ds = (sums + _row_dots(dy, tokens, b2, splits) if with_bias else sums).to(scale.dtype)
+            ds = (sums + _row_dots(sorted_dy, b2, splits) if with_bias else sums).to(scale.dtype)
+        del dyq, p, h, source, sorted_dy
 
         if need_b1:
-            db1 = bias_gradient(dz, None, None, splits, ctx.b1_dtype)
+            db1 = bias_gradient(dz, None, splits, ctx.b1_dtype)
         if need_x or need_w1:
             known = (first.history(), amax if measure else None)
             dzq = first.usages(GRADIENT, dz, splits, None, *known, (need_x, need_w1))
             dzq = first.recorded(dzq, kept1)
         if need_x:
-            p = first.backward_product(dzq, kept1, splits, None, ctx.hidden, z.shape[1], None)
+            p = first.backward_product(dzq, kept1, splits, ctx.hidden, z.shape[1], None)
             dx = planned.product(*p, tokens is None)
             dx = dx if tokens is None else combine(dx, rows)
         if need_w1:
-            dw1 = first.weight_gradient(dzq, None, kept1, tokens, splits, z.shape[0])
+            dw1 = first.weight_gradient(dzq, kept1, routing, splits, z.shape[0])
         return dx, dw1, dw2, db1, db2, ds, *[None] * 9

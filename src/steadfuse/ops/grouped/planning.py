@@ -18,8 +18,8 @@ _LONGEST_PAIRED_RUN = 64  # Longer runs of gate and up are read as two blocks.
 _ALL_ROWS = (1 << 30) - 1
 
 
-def _ragged(x: TensorMeta, index: TensorMeta | None = None) -> tuple[Any, ...]:
-    return (matrix(x._replace(strides=(*outer_strides(x), x.strides[1])), index),)
+def _ragged(x: TensorMeta) -> tuple[Any, ...]:
+    return (matrix(x._replace(strides=(*outer_strides(x), x.strides[1]))),)
 
 
 def _stack(x: TensorMeta) -> tuple[Any, ...]:
@@ -48,12 +48,7 @@ def _schedule(
 
 
 def _tiling(
-    plan: Plan,
-    tile: Tile,
-    width: int,
-    gathered: bool,
-    read: list[TensorMeta],
-    written: list[TensorMeta],
+    plan: Plan, tile: Tile, width: int, read: list[TensorMeta], written: list[TensorMeta]
 ) -> dict[str, Any]:
     """What both kernels take. `width` is that of the blocks that have scales."""
     itemsize, aligned = read[0].dtype.itemsize, all(map(in_vectors, written))
@@ -69,14 +64,14 @@ def _tiling(
         VECTOR=max(VECTOR, 16 // itemsize),
         ALIGN=VECTOR if aligned else 1,
         num_warps=tile.warps,
-        num_stages=2 * tile.stages - 1 if gathered else tile.stages,  # The index takes half.
+        num_stages=tile.stages,
     )
 
 
-def _work(scales: Any, kind: int, narrow: bool, few: bool, gathered: bool, side: int) -> str:
+def _work(scales: Any, kind: int, narrow: bool, few: bool, side: int) -> str:
     if scales is not None:
         return "blocks" if kind in WIDTHS else "narrow" if narrow else "promoted"
-    return "thin" if side <= tiles.THIN else "few" if few else "gathered" if gathered else "many"
+    return "thin" if side <= tiles.THIN else "few" if few else "many"
 
 
 def _is_narrow(p: Product) -> bool:
@@ -85,9 +80,7 @@ def _is_narrow(p: Product) -> bool:
 
 def _tile(plan: Plan, p: Product, ending: int) -> Any:
     few = p.rows() <= tiles.FEW * p.splits.shape[0]
-    work = _work(p.x_scales, p.x_kind, _is_narrow(p), few, p.index is not None, p.n)
-    if work == "thin" and ending != PLAIN:
-        return None
+    work = _work(p.x_scales, p.x_kind, _is_narrow(p), few, p.n)
     return tiles.choose(ending, work, plan.gpu, p.x.dtype.itemsize)
 
 
@@ -103,7 +96,7 @@ def _operands(plan: Plan, p: Product) -> tuple[list[TensorMeta], dict[str, Any]]
         weight = weight._replace(shape=(p.splits.shape[0], p.n, x.shape[1]), strides=strides)
         scales = (matrix(p.x_scales), matrix(p.weight_scales), padded)
     return [x, weight], dict(
-        x=_ragged(x, p.index),
+        x=_ragged(x),
         weight=_stack(weight),
         scales=scales,
         bias=p.bias and _ragged(*vectorised(plan, p.bias)),
@@ -131,9 +124,7 @@ def _launch_rows(
     read, operands = _operands(plan, p) if tile.step else (written, {})
     width = WIDTHS.get(p.x_kind, 1) if tile.step else 1
     table, grid = _schedule(plan, p.splits, p.rows(), tile, cdiv(cols, tile.cols))
-    args = (
-        _UNUSED | operands | _tiling(plan, tile, width, p.index is not None, read, written) | args
-    )
+    args = _UNUSED | operands | _tiling(plan, tile, width, read, written) | args
     args |= dict(row_scale=p.row_scale and (matrix(p.row_scale),), FLATTEN=tile.flatten)
     plan.launch(rows_kernel, grid, table_ptr=table, depth=p.k, **args)
 
@@ -155,28 +146,29 @@ def product(plan: Plan, *args: Any) -> None:
     _plain(plan, Product(*args[:-1]), plan.outputs[0], args[-1])
 
 
-def _gating(
-    plan: Plan, p: Product, gate: Gate, ending: int, features: int
-) -> tuple[Tile, dict[str, Any]]:
-    paired = 0 < gate.run <= _LONGEST_PAIRED_RUN
-    tile = _tile(plan, p, ending)
-    tile = tile and _fitted(tile, p.dtype, 1 + paired)
-    fused = tile is not None and features > 0 and features % VECTOR == 0
-    if paired:
-        fused = fused and gate.run <= tile.piece
-    elif ending == GATED:  # Runs that lie apart are read by the TMA, as rows of the weight.
-        by_rows = p.x_scales is not None or not is_transposed(p.weight.strides)
-        fused = fused and by_rows and p.rows() * p.k > 0
-    tile = tile if fused else tiles.ALONE
+def _gating(gate: Gate, ending: int, features: int) -> dict[str, Any]:
     args = dict(glu=(gate.alpha, gate.limit, gate.offset), CLAMPED=gate.clamped, ENDING=ending)
-    args |= dict(run=gate.run or features)
-    return tile, args | dict(RUN=gate.run if paired else None)
+    paired = 0 < gate.run <= _LONGEST_PAIRED_RUN
+    return args | dict(run=gate.run or features, RUN=gate.run if paired else None)
+
+
+def _gated_tile(plan: Plan, p: Product, paired_run: int | None) -> Tile:
+    tile, features = _tile(plan, p, GATED), p.n // 2
+    if tile is None or not features or features % VECTOR:
+        return tiles.ALONE
+    tile = _fitted(tile, p.dtype, 2 if paired_run else 1)
+    if paired_run:
+        return tile if paired_run <= tile.piece else tiles.ALONE
+    # Runs that lie apart are read by the TMA, as rows of the weight.
+    by_rows = p.x_scales is not None or not is_transposed(p.weight.strides)
+    return tile if by_rows and p.rows() * p.k > 0 else tiles.ALONE
 
 
 def gated(plan: Plan, *args: Any) -> None:
     p, gate, (keep_z, measure) = gated_arguments(args)
     h, z, amax = plan.outputs
-    tile, ending = _gating(plan, p, gate, GATED, h.shape[1])
+    ending = _gating(gate, GATED, h.shape[1])
+    tile = _gated_tile(plan, p, ending["RUN"])
     if not tile.step:
         z = z if keep_z else plan.scratch((p.rows(), p.n), p.dtype)
         _plain(plan, p._replace(row_scale=None), z)
@@ -191,19 +183,16 @@ def gated(plan: Plan, *args: Any) -> None:
 def gate_gradient(plan: Plan, *args: Any) -> None:
     p, gate, (z, need_h, need_scale, measure) = gated_arguments(args)
     dz, h, d_scale, amax = plan.outputs
-    tile, ending = _gating(plan, p, gate, GRADIENT, p.n)
-    half = z._replace(shape=(p.rows(), p.n))
-    if not tile.step:
-        dh = plan.scratch(half.shape, p.dtype)
-        _plain(plan, p._replace(row_scale=None), dh)
-        ending["x"] = _ragged(dh)
+    tile, ending = tiles.ALONE, _gating(gate, GRADIENT, p.n)  # Fused, it is slower on Hopper.
+    dh = plan.scratch((p.rows(), p.n), p.dtype)
+    _plain(plan, p._replace(row_scale=None), dh)
     if need_h:
         ending["h"] = _ragged(h)
     sums = plan.scratch((cdiv(p.n, tile.cols), p.rows()), torch.float32) if need_scale else None
     if cleared := [x for x in (sums, amax if measure else None) if x]:
         clear(plan, cleared)
     ending |= dict(sums=sums and matrix(sums), amax_ptr=amax if measure else None)
-    _launch_rows(plan, p, tile, p.n, [half], out=_ragged(dz), z=_ragged(z), **ending)
+    _launch_rows(plan, p, tile, p.n, [dh], x=_ragged(dh), out=_ragged(dz), z=_ragged(z), **ending)
     if sums:
         add_sums(plan, d_scale, sums, step=8)
 
@@ -212,20 +201,23 @@ def _outer(plan: Plan, p: Outer, out: TensorMeta, add: bool) -> None:
     from steadfuse.ops.grouped.kernels.outer import outer_kernel
 
     if is_transposed(out.strides) and out.shape[1] > 1:
-        p, out = Outer(*p[4:8], *p[:4], *p[8:]), _transposed(out)
+        p, out = (
+            Outer(p.b, p.b_scales, p.b_kind, p.a, p.a_scales, p.a_kind, p.splits, p.rows),
+            _transposed(out),
+        )
     lengths = {True: (0, _ALL_ROWS)}  # Of the members, by whether their sums may be narrow
     if p.a_scales is None:
         read, scales = vectorised(plan, p.a, p.b), None
-        a, b = _ragged(read[0], p.a_index), _ragged(read[1], p.b_index)
+        a, b = map(_ragged, read)
     else:
         read, scales = [p.a, p.b], (matrix(p.a_scales), matrix(p.b_scales))
         a, b = ((matrix(x), 1, 16) for x in read)
         if p.a_kind not in WIDTHS and p.rows > tiles.NARROW_TERMS:
             lengths = {False: (tiles.NARROW_TERMS + 1, _ALL_ROWS), True: (0, tiles.NARROW_TERMS)}
     members, m, n = out.shape
-    few, gathered = p.rows <= tiles.FEW * members, bool(p.a_index or p.b_index)
+    few = p.rows <= tiles.FEW * members
     for narrow, bounds in lengths.items():
-        work = _work(scales, p.a_kind, narrow, few, gathered, m)
+        work = _work(scales, p.a_kind, narrow, few, m)
         tile: Any = tiles.choose(OUTER, work, plan.gpu, p.a.dtype.itemsize)
         tile = _fitted(tile, out.dtype)
         outer = (cdiv(m, tile.rows), *bounds)
@@ -242,7 +234,7 @@ def _outer(plan: Plan, p: Outer, out: TensorMeta, add: bool) -> None:
             A_KIND=p.a_kind,
             B_KIND=p.b_kind,
             NARROW=narrow,
-            **_tiling(plan, tile, WIDTHS.get(p.a_kind, 1), gathered, read, [out]),
+            **_tiling(plan, tile, WIDTHS.get(p.a_kind, 1), read, [out]),
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steadfuse.ops.quant.checks import NOTHING, members_of, rows_of
+from steadfuse.ops.quant.checks import NOTHING, members_of
 from steadfuse.runtime.plan import Output, TensorLike
 
 MOST_PAIRS = 1 << 29
@@ -22,7 +22,6 @@ class Product(NamedTuple):
 
     x: Any
     x_scales: Any
-    index: Any  # Gathers x's rows
     x_kind: int
     weight: Any
     weight_scales: Any
@@ -37,13 +36,13 @@ class Product(NamedTuple):
     row_scale: Any
 
     def rows(self) -> int:
-        rows = rows_of(self.x, self.index)
+        rows: int = self.x.shape[0]
         members_of(self.splits, rows)
         return rows
 
 
 PRODUCT = (
-    "Tensor x, Tensor? x_scales, Tensor? index, int x_kind, Tensor weight, Tensor? weight_scales, "
+    "Tensor x, Tensor? x_scales, int x_kind, Tensor weight, Tensor? weight_scales, "
     "bool columnwise, int weight_kind, Tensor splits, SymInt n, SymInt k, bool backward, "
     "ScalarType dtype, Tensor? bias, Tensor? row_scale"
 )
@@ -67,11 +66,9 @@ class Outer(NamedTuple):
 
     a: Any
     a_scales: Any
-    a_index: Any
     a_kind: int
     b: Any
     b_scales: Any
-    b_index: Any
     b_kind: int
     splits: Any
     rows: int
@@ -82,8 +79,8 @@ class Outer(NamedTuple):
 
 
 OUTER = (
-    "Tensor a, Tensor? a_scales, Tensor? a_index, int a_kind, Tensor b, Tensor? b_scales, "
-    "Tensor? b_index, int b_kind, Tensor splits, SymInt rows"
+    "Tensor a, Tensor? a_scales, int a_kind, Tensor b, Tensor? b_scales, "
+    "int b_kind, Tensor splits, SymInt rows"
 )
 
 
@@ -142,3 +139,7 @@ def route(index: TensorLike, weights: TensorLike, experts: int) -> list[Output]:
 
 def combine(x: TensorLike, rows: TensorLike) -> list[Output]:
     return [Output((rows.shape[0], x.shape[1]), x.dtype)]
+
+
+def spread(x: TensorLike, rows: TensorLike) -> list[Output]:
+    return [Output((rows.shape[0] * rows.shape[1], x.shape[1]), x.dtype)]

@@ -11,11 +11,11 @@ from steadfuse.ops.quant.reference import counts_of, dequantize, padded
 
 
 def _values(
-    x: Tensor, scales: Any, index: Any, kind: int, splits: Tensor, rows: int, columnwise: bool
+    x: Tensor, scales: Any, kind: int, splits: Tensor, rows: int, columnwise: bool
 ) -> Tensor:
     if scales is not None:
         return dequantize(x, scales, splits, rows, kind, columnwise, False, torch.float32)
-    return (x if index is None else x[index]).float()
+    return x.float()
 
 
 def _members(x: Tensor, splits: Tensor) -> tuple[Tensor, ...]:
@@ -33,9 +33,7 @@ def _weights(p: Product) -> Tensor:
         return p.weight.float()  # type: ignore[no-any-return]
     members, rows = len(p.splits), p.k if p.columnwise else p.n
     equal = torch.full_like(p.splits, rows)
-    flat = _values(
-        p.weight, p.weight_scales, None, p.weight_kind, equal, members * rows, p.columnwise
-    )
+    flat = _values(p.weight, p.weight_scales, p.weight_kind, equal, members * rows, p.columnwise)
     stack = flat.view(members, rows, flat.shape[1])
     return stack.mT if p.columnwise else stack[..., : p.k]
 
@@ -45,7 +43,7 @@ def _scale(p: Product) -> Any:
 
 
 def _product(p: Product, bias_scale: Any = 1) -> Tensor:
-    x = _values(p.x, p.x_scales, p.index, p.x_kind, p.splits, p.rows(), False)[:, : p.k]
+    x = _values(p.x, p.x_scales, p.x_kind, p.splits, p.rows(), False)[:, : p.k]
     parts = _members(x, p.splits)
     with torch.autocast(x.device.type, enabled=False):
         y = torch.cat([a @ w.T for a, w in zip(parts, _weights(p), strict=True)])
@@ -110,7 +108,7 @@ def gate_gradient(*args: Any) -> tuple[Any, ...]:
 
 def outer(*args: Any) -> Tensor:
     p = Outer(*args[:-2])
-    a, b = (_members(_values(*x, p.splits, p.rows, True), p.splits) for x in (p[:4], p[4:8]))
+    a, b = (_members(_values(*x, p.splits, p.rows, True), p.splits) for x in (p[:3], p[3:6]))
     with torch.autocast(p.a.device.type, enabled=False):
         return torch.stack([left.T @ right for left, right in zip(a, b, strict=True)])
 

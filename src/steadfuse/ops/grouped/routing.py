@@ -1,6 +1,7 @@
 """The ops that sort tokens by expert and add their results up again."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,19 +47,21 @@ def _route(index: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, ...]:
     return splits, order // max(index.shape[1], 1), rows, weights.flatten()[order]
 
 
-def _plan_combine(plan: Plan, x: TensorMeta, rows: TensorMeta) -> None:
-    from steadfuse.ops.grouped.kernels.routing import combine_kernel
+def _plan_move(spread: bool, plan: Plan, x: TensorMeta, rows: TensorMeta) -> None:
+    from steadfuse.ops.grouped.kernels.routing import move_kernel
 
     (out,), x = plan.outputs, contiguous(plan, x)
+    tokens, sorted_rows = (x, out) if spread else (out, x)
     cols = min(512, next_power_of_2(out.shape[1]))
     across = cdiv(out.shape[1], cols)
     plan.launch(
-        combine_kernel,
-        (cdiv(out.shape[0], _TILE // cols) * across,),
-        out=matrix(out),
-        x=matrix(x),
+        move_kernel,
+        (cdiv(tokens.shape[0], _TILE // cols) * across,),
+        tokens=matrix(tokens),
+        sorted_ptr=sorted_rows,
         rows_ptr=contiguous(plan, rows),
         across=across,
+        SPREAD=spread,
         CHOICES=rows.shape[1],
         ROWS=_TILE // cols,
         COLS=cols,
@@ -66,14 +69,26 @@ def _plan_combine(plan: Plan, x: TensorMeta, rows: TensorMeta) -> None:
     )
 
 
+def _spread(x: Tensor, rows: Tensor) -> Tensor:
+    out, (token, choice) = x.new_zeros(rows.numel(), x.shape[1]), (rows >= 0).nonzero().T
+    out[rows[token, choice]] = x[token]
+    return out
+
+
 def _combine(x: Tensor, rows: Tensor) -> Tensor:
     return x[rows].where(rows[:, :, None] >= 0, 0).sum(1, dtype=torch.float32)
 
 
+spread = OPS.planned(  # The rows of skipped choices are left unwritten.
+    "_spread(Tensor x, Tensor rows) -> Tensor",
+    outputs=problem.spread,
+    launches=partial(_plan_move, True),
+    reference=_spread,
+)
 combine = OPS.planned(
     "_combine(Tensor x, Tensor rows) -> Tensor",
     outputs=problem.combine,
-    launches=_plan_combine,
+    launches=partial(_plan_move, False),
     reference=_combine,
 )
 

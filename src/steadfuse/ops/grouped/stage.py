@@ -10,6 +10,7 @@ from torch import Tensor
 
 from steadfuse.ops.grouped import planned
 from steadfuse.ops.grouped.problem import Outer, Product, is_transposed
+from steadfuse.ops.grouped.routing import spread
 from steadfuse.ops.linear import accumulation
 from steadfuse.ops.linear.ops import Settings
 from steadfuse.ops.quant import delayed
@@ -115,16 +116,20 @@ class Stage(NamedTuple):
         role: int,
         x: Tensor,
         splits: Tensor,
-        index: Any,
+        routing: Any,
         history: Any,
         measured: Any,
         wanted: tuple[bool, bool],
     ) -> Usages:
-        """`history` has the delayed amaxes, and `measured` x's own if they are known."""
+        """`history` has the delayed amaxes, and `measured` x's own if they are known.
+
+        With `routing`, which is `route`'s (tokens, rows), the usages are of x's sorted rows.
+        """
         if not self.settings.casts:
             x = x if x.dtype == self.dtype else x.to(self.dtype)
+            x = x if routing is None else spread(x, routing[1])
             return Usages((x, None), (x, None))
-        cast = self.settings.casts[role]
+        cast, index = self.settings.casts[role], None if routing is None else routing[0]
         if measured is None and index is not None and self.measures(role) and x.shape[1] > 0:
             # Gathering the tokens' amaxes reads each token once, and not once for each choice.
             sizes = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True)
@@ -143,14 +148,11 @@ class Stage(NamedTuple):
         later = q.columnwise if keep else (weight if backward else None, None)
         return Usages(q.rowwise, later, q.amax)
 
-    def _gather(self, index: Any) -> Any:
-        return None if self.settings.casts else index  # A cast has gathered already.
-
     def forward_product(
-        self, x: Usages, weight: Usages, splits: Tensor, index: Any, n: int, k: int, *terms: Any
+        self, x: Usages, weight: Usages, splits: Tensor, n: int, k: int, *terms: Any
     ) -> Product:
         """`terms` are the bias and the row scale."""
-        left = (*x.rowwise, self._gather(index), self._kind(INPUT))
+        left = (*x.rowwise, self._kind(INPUT))
         right = (*weight.rowwise, self.transposed and bool(self.settings.casts), self._kind(WEIGHT))
         return Product(*left, *right, splits, n, k, False, self.dtype, *terms)
 
@@ -163,7 +165,7 @@ class Stage(NamedTuple):
         return Usages((dy.rowwise[0], scales), (dy.columnwise[0], scales), dy.amax)
 
     def backward_product(
-        self, dy: Usages, kept: Kept, splits: Tensor, index: Any, n: int, k: int, row_scale: Any
+        self, dy: Usages, kept: Kept, splits: Tensor, n: int, k: int, row_scale: Any
     ) -> Product:
         """dy [rows, k] by the weight, to [rows, n]."""
         usage = (kept.weight, kept.weight_scales)
@@ -173,19 +175,19 @@ class Stage(NamedTuple):
             cast = self.settings.casts[WEIGHT]
             amax = self._amax(WEIGHT, self.history(), kept.weight_amax)
             usage = _weight_usages(kept.weight, self.transposed, cast, amax, False, True).columnwise
-        left = (*dy.rowwise, self._gather(index), self._kind(GRADIENT))
+        left = (*dy.rowwise, self._kind(GRADIENT))
         right = (*usage, not self.transposed and bool(self.settings.casts), self._kind(WEIGHT))
         return Product(*left, *right, splits, n, k, True, self.dtype, None, row_scale)
 
     def weight_gradient(
-        self, dy: Usages, dy_index: Any, kept: Kept, x_index: Any, splits: Tensor, rows: int
+        self, dy: Usages, kept: Kept, routing: Any, splits: Tensor, rows: int
     ) -> Any:
         usage = (kept.x, kept.x_scales)
         if kept.x_scales is None:
             known = (self.history(), kept.x_amax)
-            usage = self.usages(INPUT, kept.x, splits, x_index, *known, (False, True)).columnwise
-        left = (*dy.columnwise, self._gather(dy_index), self._kind(GRADIENT))
-        p = Outer(*left, *usage, self._gather(x_index), self._kind(INPUT), splits, rows)
+            usage = self.usages(INPUT, kept.x, splits, routing, *known, (False, True)).columnwise
+        left = (*dy.columnwise, self._kind(GRADIENT))
+        p = Outer(*left, *usage, self._kind(INPUT), splits, rows)
         if not self.settings.accumulate:
             return planned.outer(*p, self.transposed, self.weight_dtype)
         first, overwrite = self.owners[0], self.settings.overwrite
@@ -214,9 +216,9 @@ def history_for_forward(options: Options, trains: bool) -> Any:
     return delayed.for_forward(state)
 
 
-def bias_gradient(dy: Tensor, index: Any, scale: Any, splits: Tensor, dtype: torch.dtype) -> Any:
+def bias_gradient(dy: Tensor, scale: Any, splits: Tensor, dtype: torch.dtype) -> Any:
     """Each member's sum of its rows of dy, weighted by `scale`."""
-    rows = (dy if index is None else index).shape[0]
+    rows = dy.shape[0]
     weights = dy.new_ones(1).expand(rows) if scale is None else scale.to(dy.dtype)
-    p = Outer(weights[:, None], None, None, TENSOR, dy, None, index, TENSOR, splits, rows)
+    p = Outer(weights[:, None], None, TENSOR, dy, None, TENSOR, splits, rows)
     return planned.outer(*p, False, dtype)[:, 0]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from steadfuse.ops.grouped.endings import GATED, GRADIENT, PLAIN
+from steadfuse.ops.grouped.endings import GATED, PLAIN
 from steadfuse.runtime.platform import Gpu
 
 
@@ -26,12 +26,11 @@ THIN = 16  # Up to so many columns, a product is a weighted sum for a bias.
 # Hopper adds FP8 products in about 14 bits. Backward passes do so for no more terms than this.
 NARROW_TERMS = 4096
 
-# An ending that is not listed runs by itself, after a PLAIN product. In FP8, a step of OUTER is at
+# Where GATED is not listed, it runs by itself after a PLAIN product. In FP8, a step of OUTER is at
 # most the 128 rows that members are padded to.
 HOPPER = {
     (PLAIN, "blocks"): Tile(64, 128, 128, 4, 4, resident=2),
     (PLAIN, "few"): Tile(64, 128, 64, 4, 4, resident=2),
-    (PLAIN, "gathered"): Tile(128, 256, 64, 8, 4),
     (PLAIN, "many"): Tile(128, 256, 64, 8, 4),
     (PLAIN, "narrow"): Tile(128, 256, 128, 8, 4),
     (PLAIN, "promoted"): Tile(128, 128, 256, 8, 3),
@@ -39,9 +38,8 @@ HOPPER = {
     (GATED, "many"): Tile(128, 128, 64, 8, 4, piece=32),
     (OUTER, "blocks"): Tile(64, 128, 128, 4, 4, resident=2, waves=3),
     (OUTER, "few"): Tile(64, 128, 32, 4, 2, piece=128, resident=4),
-    (OUTER, "gathered"): Tile(128, 256, 64, 8, 4),
     (OUTER, "many"): Tile(128, 256, 64, 8, 4, waves=3),
-    (OUTER, "narrow"): Tile(128, 256, 128, 8, 4),
+    (OUTER, "narrow"): Tile(128, 256, 128, 8, 4, waves=3),
     (OUTER, "promoted"): Tile(128, 128, 128, 8, 4, waves=3),
 }
 ALONE = Tile(16, 128, 0, 4, 1, 128, resident=12, flatten=False, tma_store=False)
@@ -52,13 +50,13 @@ def is_tuned(gpu: Gpu, itemsize: int) -> bool:
 
 
 def choose(kernel: int, work: str, gpu: Gpu, itemsize: int) -> Tile | None:
+    if kernel == GATED and not (is_tuned(gpu, itemsize) and (kernel, work) in HOPPER):
+        return None
     if work == "thin":
         rows, cols = (16, 64) if kernel == OUTER else (64, 16)
         return Tile(rows, cols, 128 // itemsize, 4, 3, cols, 4, False, False)
     if is_tuned(gpu, itemsize):
-        return HOPPER.get((kernel, work))
-    if kernel in (GATED, GRADIENT):
-        return None
+        return HOPPER[kernel, work]
     # Within the 64 KiB of shared memory that every other GPU has.
     side = 64 if itemsize == 4 or work in ("few", "blocks") else 128
     stages = 3 if gpu.backend == "cuda" else 1

@@ -11,26 +11,32 @@ import triton.language as tl
 from steadfuse.ops.quant.kernels.cast import from_e8m0
 from steadfuse.ops.quant.kernels.places import MX, scale_window, window
 
+LONG = tl.constexpr(1 << 30)
+
 
 @triton.jit
 def view_of(x: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constexpr) -> tl.tuple:
     """The TMA must stop at the end of a member, which one descriptor for all cannot know.
 
-    So it gets two axes over the rows: one for where a block's live rows end, and one of ROWS rows
-    that lead up to there. A block with two live rows starts at ROWS - 2 on that axis, and the rest
-    of it is out of bounds.
+    So it gets two axes over the rows: one for where a block's live rows end, and a long one that
+    leads up to there. A block with two live rows starts two short of that axis's end, and the rest
+    of it is out of bounds. A third axis takes the long one's length back off the address, by
+    wrapping around 2^64. Moving the base back would not do: the TMA reads there as it fills.
     """
-    if TMA and len(x[0]) == 5:
+    if TMA:
         ptr, n_rows, n_cols = x[0][0], tl.cast(x[0][1], tl.int32), tl.cast(x[0][2], tl.int32)
         stride = tl.cast(x[0][3], tl.int64)
         if len(x) == 1:
-            ptr -= stride * ROWS
-            shape, outer_stride = (n_rows + 1, ROWS), stride
+            descriptor = tl.make_tensor_descriptor(
+                ptr,
+                [LONG + 1, n_rows + 1, LONG, n_cols],
+                [-stride + (1 << 34), stride, stride, 1],
+                [1, 1, ROWS, COLS],
+            )
         else:
-            shape, outer_stride = (x[1], n_rows), tl.cast(x[2], tl.int64)
-        descriptor = tl.make_tensor_descriptor(
-            ptr, [shape[0], shape[1], n_cols], [outer_stride, stride, 1], [1, ROWS, COLS]
-        )
+            descriptor = tl.make_tensor_descriptor(
+                ptr, [x[1], n_rows, n_cols], [tl.cast(x[2], tl.int64), stride, 1], [1, ROWS, COLS]
+            )
         view: tl.tuple = (x, descriptor)
     else:
         view = (x,)
@@ -38,13 +44,13 @@ def view_of(x: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constex
 
 
 @triton.jit
-def _corner(x: tl.tuple, spot: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
-    member, row, live, _ = spot
+def _corner(x: tl.tuple, spot: tl.tuple) -> tl.tuple:
+    member, row, live, column = spot
     if len(x) == 1:
-        live = tl.minimum(live, ROWS)
-        corner = (row + live, -live + ROWS)  # The interpreter needs the tensor first.
+        # The interpreter needs the tensor first.
+        corner: tl.tuple = (LONG, row + live, -live + LONG, column)
     else:
-        corner = (member, row)
+        corner = (member, row, column)
     return corner
 
 
@@ -71,8 +77,7 @@ def load(
 ) -> tl.tensor:
     """With zeros outside the member."""
     if len(view) == 2:
-        outer, inner = _corner(view[0], spot, ROWS)
-        block = view[1].load([outer, inner, spot[3]]).reshape(ROWS, COLS)
+        block = view[1].load(_corner(view[0], spot)).reshape(ROWS, COLS)
     else:
         pointers, inside = pointers_of(view[0], spot, ROWS, COLS, ALIGN)
         block = tl.load(pointers, mask=inside, other=0.0)
@@ -85,8 +90,7 @@ def store(view: tl.tuple, spot: tl.tuple, block: tl.tensor, ALIGN: tl.constexpr)
     COLS: tl.constexpr = block.shape[1]
     block = block.to(view[0][0][0].dtype.element_ty)
     if len(view) == 2:
-        outer, inner = _corner(view[0], spot, ROWS)
-        view[1].store([outer, inner, spot[3]], block.reshape(1, ROWS, COLS))
+        view[1].store(_corner(view[0], spot), block.reshape(view[1].block_shape))
     else:
         pointers, inside = pointers_of(view[0], spot, ROWS, COLS, ALIGN)
         tl.store(pointers, block, mask=inside)

@@ -1,4 +1,4 @@
-"""A stable counting sort of (token, choice) pairs by expert, and the sum that undoes it.
+"""A stable counting sort of (token, choice) pairs by expert, and the moves to and from it.
 
 For two experts and the index [[1, 0], [2, 1]], whose 2 is skipped:
 
@@ -89,24 +89,30 @@ def place_kernel(
 
 
 @triton.jit
-def combine_kernel(
-    out: tl.tuple,
-    x: tl.tuple,
+def move_kernel(
+    tokens: tl.tuple,
+    sorted_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     across: tl.tensor,
+    SPREAD: tl.constexpr,
     CHOICES: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Each token's rows of x, added in the order of its choices. Both matrices are contiguous."""
+    """Copies each token to its sorted rows, or adds those up in the order of its choices. Both
+    matrices are contiguous."""
     first = (tl.program_id(0) // across).to(tl.int64) * ROWS
     column = (tl.program_id(0) % across).to(tl.int64) * COLS
-    targets, inside = window(out, first, column, ROWS, ROWS, COLS, 1, ALIGN)
-    tokens, cols = first + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLS)[None, :]
-    total = tl.zeros((ROWS, COLS), tl.float32)
+    own, inside = window(tokens, first, column, ROWS, ROWS, COLS, 1, ALIGN)
+    token, cols = first + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLS)[None, :]
+    values = tl.load(own, mask=inside) if SPREAD else tl.zeros((ROWS, COLS), tl.float32)
     for choice in tl.range(CHOICES, loop_unroll_factor=min(CHOICES, 8)):
-        rows = tl.load(rows_ptr + tokens * CHOICES + choice, mask=tokens < out[1], other=-1)
-        pointers = x[0] + rows.to(tl.int64) * (x[3] // ALIGN * ALIGN) + cols
-        total += tl.load(pointers, mask=inside & (rows >= 0), other=0.0).to(tl.float32)
-    tl.store(targets, total, mask=inside)
+        rows = tl.load(rows_ptr + token * CHOICES + choice, mask=token < tokens[1], other=-1)
+        pointers = sorted_ptr + rows.to(tl.int64) * (tokens[2] // ALIGN * ALIGN) + cols
+        if SPREAD:
+            tl.store(pointers, values, mask=inside & (rows >= 0))
+        else:
+            values += tl.load(pointers, mask=inside & (rows >= 0), other=0.0).to(tl.float32)
+    if not SPREAD:
+        tl.store(own, values, mask=inside)

@@ -5,7 +5,8 @@
     GRADIENT  the product is the activation's gradient: out = z's, h = the activation again, and
               `sums` has each tile's part of the scale's
 
-Without a weight, the ending runs by itself: on z, or on x as the product. z has dense rows.
+Without a weight, the ending runs by itself: GATED on z, and GRADIENT on x as the product. z has
+dense rows.
 """
 
 import triton
