@@ -21,7 +21,8 @@ def view_of(x: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constex
     So it gets two axes over the rows: one for where a block's live rows end, and a long one that
     leads up to there. A block with two live rows starts two short of that axis's end, and the rest
     of it is out of bounds. A third axis takes the long one's length back off the address, by
-    wrapping around 2^64. Moving the base back would not do: the TMA reads there as it fills.
+    wrapping around 2^64, as in Triton's ragged descriptors. Moving the base back would not do: the
+    TMA reads there as it fills.
     """
     if TMA:
         ptr, n_rows, n_cols = x[0][0], tl.cast(x[0][1], tl.int32), tl.cast(x[0][2], tl.int32)
