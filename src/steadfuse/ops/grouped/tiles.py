@@ -30,14 +30,13 @@ NARROW_TERMS = 4096
 # most the 128 rows that members are padded to.
 HOPPER = {
     (PLAIN, "blocks"): Tile(64, 128, 128, 4, 4, resident=2),
-    (PLAIN, "few"): Tile(64, 128, 64, 4, 4, resident=2),
+    (PLAIN, "few"): Tile(64, 256, 64, 4, 5),
     (PLAIN, "many"): Tile(128, 256, 64, 8, 4),
     (PLAIN, "narrow"): Tile(128, 256, 128, 8, 4),
     (PLAIN, "promoted"): Tile(128, 128, 256, 8, 3),
     (GATED, "few"): Tile(64, 64, 128, 4, 4),
-    (GATED, "many"): Tile(128, 128, 64, 8, 4, piece=32),
     (OUTER, "blocks"): Tile(64, 128, 128, 4, 4, resident=2, waves=3),
-    (OUTER, "few"): Tile(64, 128, 32, 4, 2, piece=128, resident=4),
+    (OUTER, "few"): Tile(64, 128, 64, 4, 2, piece=128, resident=3),
     (OUTER, "many"): Tile(128, 256, 64, 8, 4, waves=3),
     (OUTER, "narrow"): Tile(128, 256, 128, 8, 4, waves=3),
     (OUTER, "promoted"): Tile(128, 128, 128, 8, 4, waves=3),

@@ -23,7 +23,7 @@ CASTS = {
     (ROW, False): Tile(16, 256, 4),
     (ROW, True): Tile(64, 256, 8, 1, 4),
     (BLOCK, False): Tile(8, 256, 4),
-    (BLOCK, True): Tile(128, 128, 4, 16, 8),
+    (BLOCK, True): Tile(128, 128, 4, 16, 7),
     (SQUARE, False): Tile(128, 128, 4),
     (SQUARE, True): Tile(128, 128, 4, 16, 8),
     (MX, False): Tile(32, 256, 8),
