@@ -9,6 +9,7 @@ from experts_oracle import GPT_OSS, on_device, relative_error, results
 from support import DEVICE, assert_identical, randn
 
 import steadfuse as sf
+from steadfuse.ops.grouped.tiles import NARROW_TERMS
 from steadfuse.ops.quant.recipes import NAMED
 
 RECIPES = {name: recipe for name, recipe in NAMED.items() if name != "delayed"} | {
@@ -51,18 +52,25 @@ def test_each_product_is_of_the_right_usages(name, transposed):
 @pytest.mark.parametrize("name", ["current", pytest.param("per-row", marks=SLOW)])
 def test_long_sums_of_one_sign_lose_little(name):
     """Hopper's narrow sums would stop growing. Both sides of the threshold are here."""
-    long = 40_000 if DEVICE.type == "cuda" else 4100
-    x, dy = (torch.rand(long + 4096, 16, device=DEVICE) for _ in range(2))
+    splits = [NARROW_TERMS, 40_000 if DEVICE.type == "cuda" else NARROW_TERMS + 4]
+    x, dy = (torch.rand(sum(splits), 16, device=DEVICE) for _ in range(2))
     weight, recipe = oracle.weights(2, 16, 16, torch.float32).requires_grad_(), RECIPES[name]
-    (dw,) = torch.autograd.grad(
-        sf.grouped_linear(x, weight, [4096, long], recipe=recipe), weight, dy
-    )
-    for g, rows, allowed in [(0, slice(4096), 0.025), (1, slice(4096, None), 0.002)]:
-        left, right = (
-            rounded(dy[rows], recipe, "gradient", True),
-            rounded(x[rows], recipe, "input", True),
-        )
-        assert relative_error(dw[g], left.T @ right) < allowed
+    (dw,) = torch.autograd.grad(sf.grouped_linear(x, weight, splits, recipe=recipe), weight, dy)
+    for got, a, b, allowed in zip(
+        dw, dy.split(splits), x.split(splits), (0.025, 0.002), strict=True
+    ):
+        left, right = rounded(a, recipe, "gradient", True), rounded(b, recipe, "input", True)
+        assert relative_error(got, left.T @ right) < allowed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [NARROW_TERMS, 4096])
+def test_so_do_those_of_the_input_s_gradient(n):
+    x, recipe = randn(40, 16).requires_grad_(), RECIPES["current"]
+    weight, dy = torch.rand(1, n, 16, device=DEVICE), torch.rand(40, n, device=DEVICE)
+    (dx,) = torch.autograd.grad(sf.grouped_linear(x, weight, [40], recipe=recipe), x, dy)
+    exact = rounded(dy, recipe, "gradient", False) @ rounded(weight[0], recipe, "weight", True)
+    assert relative_error(dx, exact) < 0.025
 
 
 def unfused(x, scale, w1, w2, b1, b2, *, splits, form, recipe):

@@ -42,7 +42,8 @@ def _schedule(
     down = members * outer[0] if outer else min(rows, rows // tile.rows + members)
     table = plan.scratch((down * across + 1, schedule.FIELDS.value), torch.int32)
     args = dict(table_ptr=table, rows=tile.rows, across=across, band=tiles.BAND, outer=outer)
-    plan.launch(schedule.schedule_kernel, (members,), **args, **splitting(splits, rows))
+    helpers = min(cdiv(down * across + 1, 2048), cdiv(1024, members))  # One member may have all.
+    plan.launch(schedule.schedule_kernel, (members, helpers), **args, **splitting(splits, rows))
     programs = min(down * across, tile.resident * plan.gpu.multiprocessors)
     return table, (programs, tile.waves if down * across > 4 * programs else 1)
 

@@ -23,8 +23,9 @@ OUTER = 3  # The weight's gradient, beside the three endings
 BAND = 16  # Tiles down that run together
 FEW = 64  # Up to so many rows for each member, the time goes on moving the weights.
 THIN = 16  # Up to so many columns, a product is a weighted sum for a bias.
-# Hopper adds FP8 products in about 14 bits. Backward passes do so for no more terms than this.
-NARROW_TERMS = 4096
+# Hopper adds FP8 products in about 14 bits, and loses 7% of 4,096 that have one sign. Backward
+# passes let it do so for no more terms than this.
+NARROW_TERMS = 1024
 
 # Where GATED is not listed, it runs by itself after a PLAIN product. In FP8, a step of OUTER is at
 # most the 128 rows that members are padded to.

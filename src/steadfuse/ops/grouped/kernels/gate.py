@@ -62,9 +62,7 @@ def _factors(gate: tl.tensor, up: tl.tensor, glu: tl.tuple, CLAMPED: tl.constexp
     if CLAMPED:
         gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
-    # Squared, this is the reciprocal in two instructions. The tensor cores wait for each of them.
-    root = tl.rsqrt(1 + tl.exp2(gate * (alpha * -1.4426950408889634)))
-    return gate, root * root, up + offset
+    return gate, 1 / (1 + tl.exp(gate * -alpha)), up + offset
 
 
 @triton.jit

@@ -41,7 +41,7 @@ def schedule_kernel(
     outer: tl.tuple,
     MEMBERS: tl.constexpr,
 ) -> None:
-    """A program for each member. Its tiles go in bands of `band` down, which share what they read.
+    """Some programs for each member. Its tiles go in bands of `band` down, which share their reads.
 
     They have `rows` rows, or else `outer` is (tiles down, fewest rows, most rows): only members of
     such lengths are listed, and the longest first, so that no long tile starts at the end.
@@ -58,13 +58,13 @@ def schedule_kernel(
         listed = (members < splits[2]) & (counts >= outer[1]) & (counts <= outer[2])
         downs = tl.where(listed, outer[0], 0)
         before = (counts > count) | ((counts == count) & before)
-    if member == 0:
+    if member + tl.program_id(1) == 0:
         tl.store(table_ptr, tl.sum(downs) * across)
         tl.store(table_ptr + 1, tl.sum(counts))
 
     first = tl.sum(tl.where(before, downs, 0)).to(tl.int64) * across
     height = tl.sum(tl.where(members == member, downs, 0))
-    for start in range(0, height * across, 512):
+    for start in range(512 * tl.program_id(1), height * across, 512 * tl.num_programs(1)):
         tile = start + tl.arange(0, 512)
         top, within = tile // (band * across) * band, tile % (band * across)
         tall = tl.maximum(tl.minimum(band, height - top), 1)
