@@ -63,7 +63,32 @@ def groups(batch, n):
     return [splits, *(randn(*shape, dtype=torch.bfloat16) for shape in shapes)]
 
 
+def rows(count, vectors=0):
+    def make(batch, n):
+        shapes = [(batch, 3, n)] * count + [(n,)] * vectors
+        return [randn(*shape, dtype=torch.bfloat16) for shape in shapes]
+
+    return make
+
+
+def turned(x, turns):
+    angles = turns / 16.0
+    return sf.rope(x, angles.cos(), angles.sin())
+
+
 SUBJECTS = [
+    Subject("rms_norm", sf.rms_norm, rows(1, 1)),
+    Subject(
+        "layer_norm",
+        lambda x, residual, *parameters: torch.mul(
+            *sf.layer_norm(x, *parameters, residual=residual)
+        ),
+        rows(2, 2),
+    ),
+    Subject("swiglu", sf.swiglu, rows(2)),
+    Subject(
+        "rope", turned, lambda b, n: [heads(b, n)[0], torch.randint(99, (b, n, 8), device=DEVICE)]
+    ),
     *op_pair("scaled_softmax", scores),
     *op_pair("scaled_masked_softmax", scores, lambda b, n: coin(b, 1, 5, n)),
     *op_pair("scaled_upper_triang_masked_softmax", squares),

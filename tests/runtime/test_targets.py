@@ -37,7 +37,7 @@ CALLS = {
 def test_every_planned_op_is_covered():
     # In their own folders
     elsewhere = "multi_tensor|attention|_add_sink|_sink_gradient|quantize|swizzle"
-    elsewhere += "|grouped|_route|_spread|_combine"
+    elsewhere += "|grouped|_route|_spread|_combine|_norm|_rope|_swiglu|_cross_entropy"
     others = {name for name in OPS.planners if not re.search(elsewhere, name)}
     assert {call[0] for calls in CALLS.values() for call in calls} == others
 

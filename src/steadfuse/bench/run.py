@@ -13,6 +13,7 @@ from steadfuse.bench import (
     attention,
     experts,
     host,
+    layers,
     linear,
     multi_tensor,
     optimizers,
@@ -33,6 +34,7 @@ FAMILIES: dict[str, Callable[[torch.device], Iterable[Case]]] = {
     "quant": quant.cases,
     "linear": linear.cases,
     "experts": experts.cases,
+    "layers": layers.cases,
     "host": host.cases,
 }
 PEERS = (

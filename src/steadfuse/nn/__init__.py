@@ -6,6 +6,7 @@ from steadfuse.nn.experts import GroupedMLP, MoE
 from steadfuse.nn.grouped_linear import GroupedLinear
 from steadfuse.nn.linear import Linear
 from steadfuse.nn.multihead import MultiheadAttention
+from steadfuse.nn.norm import LayerNorm, RMSNorm
 from steadfuse.nn.softmax import FusedScaleMaskSoftmax
 
 __all__ = [
@@ -14,7 +15,9 @@ __all__ = [
     "FusedScaleMaskSoftmax",
     "GroupedLinear",
     "GroupedMLP",
+    "LayerNorm",
     "Linear",
     "MoE",
     "MultiheadAttention",
+    "RMSNorm",
 ]

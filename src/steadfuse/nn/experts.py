@@ -9,7 +9,8 @@ from torch._compile import _disable_dynamo
 
 from steadfuse.nn.grouped_linear import GroupedLinear
 from steadfuse.ops.grouped import checks
-from steadfuse.ops.grouped.ops import SwiGLU, gate_of, routed_experts, sorted_experts
+from steadfuse.ops.grouped.ops import routed_experts, sorted_experts
+from steadfuse.ops.swiglu.form import SwiGLU, check_interleave, gate_of
 
 
 def _of_both_layers(name: str) -> Any:
@@ -40,7 +41,7 @@ class _Experts(torch.nn.Module):
     ) -> None:
         super().__init__()
         checks.size("hidden_size", hidden_size)
-        checks.interleave(gate_of(activation).run, checks.size("ffn_hidden_size", ffn_hidden_size))
+        check_interleave(gate_of(activation).run, checks.size("ffn_hidden_size", ffn_hidden_size))
         if "return_bias" in options:
             raise TypeError("experts add their biases themselves, so they take no return_bias")
         self.activation = activation

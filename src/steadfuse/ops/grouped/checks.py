@@ -12,6 +12,7 @@ from steadfuse.ops.quant.checks import members_of
 from steadfuse.ops.quant.ops import splits_on_device
 from steadfuse.ops.quant.storage import MOST_MEMBERS
 from steadfuse.ops.softmax.checks import check_float, check_scores, not_a_tensor
+from steadfuse.ops.swiglu.form import check_interleave
 from steadfuse.runtime.autograd import is_recorded
 
 
@@ -52,7 +53,7 @@ def projections(gate_up: Any, down: Any, biases: tuple[Any, Any], run: int) -> N
     require("down", down, down.shape, gate_up.device)
     if down.dtype != gate_up.dtype:
         raise TypeError(f"down is {down.dtype}, but gate_up is {gate_up.dtype}")
-    interleave(run, features)
+    check_interleave(run, features)
 
 
 def size(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
@@ -60,11 +61,6 @@ def size(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
         limits = f"from {least}" + (f" to {most}" if most < math.inf else "")
         raise ValueError(f"{name} must be a whole number {limits}, got {value!r}")
     return int(value)
-
-
-def interleave(run: int, features: int) -> None:
-    if run and features % run:
-        raise ValueError(f"interleave must divide the {features} features, got {run}")
 
 
 def splits_of(splits: Any, groups: int, rows: int, device: torch.device) -> Tensor:

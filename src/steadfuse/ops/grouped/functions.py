@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from steadfuse.ops.grouped import planned
-from steadfuse.ops.grouped.problem import Gate, Product
+from steadfuse.ops.grouped.problem import Product
 from steadfuse.ops.grouped.routing import combine, spread
 from steadfuse.ops.grouped.stage import Kept, Stage, Usages, bias_gradient
 from steadfuse.ops.linear.accumulation import is_asked_for, refuse_second_derivative
 from steadfuse.ops.quant.kinds import TENSOR
 from steadfuse.ops.quant.recipes import GRADIENT, INPUT
+from steadfuse.ops.swiglu.form import Gate
 
 _KEPT = len(Kept._fields)
 

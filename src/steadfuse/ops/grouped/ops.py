@@ -2,49 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from steadfuse.ops.grouped import checks, functions
-from steadfuse.ops.grouped.problem import Gate
 from steadfuse.ops.grouped.routing import route
 from steadfuse.ops.grouped.stage import Options, casts_for, history_for_forward, stage_of
-from steadfuse.ops.linear.ops import Settings, output_dtype
+from steadfuse.ops.linear.ops import Settings, as_rows, output_dtype
 from steadfuse.ops.quant.recipes import Recipe, require_recipe
-
-
-@dataclass(frozen=True, kw_only=True)
-class SwiGLU:
-    """gate * sigmoid(alpha * gate) * (up + offset), and where gate and up are in a projection.
-
-    gpt-oss has `SwiGLU(interleave=1, alpha=1.702, limit=7.0, offset=1.0)`.
-    """
-
-    interleave: int | None = None  # They alternate in runs this long, or else lie in halves.
-    alpha: float = 1.0
-    limit: float | None = None  # First gate is capped at this, and up held within it.
-    offset: float = 0.0
-
-    def __post_init__(self) -> None:
-        run = self.interleave
-        if run is not None and (type(run) is not int or run < 1 or run & (run - 1)):
-            raise ValueError(f"interleave must be a power of two or None, got {run!r}")
-        for name, value in (("alpha", self.alpha), ("offset", self.offset)):
-            if not isinstance(value, (int, float)) or not -math.inf < value < math.inf:
-                raise ValueError(f"{name} must be a finite number, got {value!r}")
-        if self.limit is not None and not (isinstance(self.limit, (int, float)) and self.limit > 0):
-            raise ValueError(f"limit must be a positive number or None, got {self.limit!r}")
-
-
-def gate_of(activation: Any) -> Gate:
-    if not isinstance(activation, SwiGLU):
-        raise TypeError(f"activation must be an sf.SwiGLU(), got {activation!r}")
-    limit = activation.limit
-    numbers = float(activation.alpha), 0.0 if limit is None else float(limit)
-    return Gate(activation.interleave or 0, limit is not None, *numbers, float(activation.offset))
+from steadfuse.ops.swiglu.form import PLAIN, Gate, SwiGLU, gate_of
 
 
 class Projection(NamedTuple):
@@ -60,10 +28,6 @@ def _options(recipe: Recipe | None, weight: Tensor, save_quantized_weight: bool)
     return Options(Settings(casts, None, bool(save_quantized_weight), False, False))
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
 def _shaped(y: Tensor, x: Tensor) -> Tensor:
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
@@ -76,7 +40,7 @@ def _needs(*tensors: Tensor | None) -> tuple[bool, ...]:
 def project(x: Tensor, layer: Projection, splits: Any) -> Tensor:
     weight, bias, options = layer
     dtype, needs = output_dtype(x, weight, "x"), _needs(x, weight, bias)
-    rows = _as_rows(x)
+    rows = as_rows(x)
     splits = checks.splits_of(splits, weight.shape[0], rows.shape[0], x.device)
     stage, history = stage_of(options, weight, dtype), history_for_forward(options, any(needs[:2]))
     apply = functions.GroupedLinear.apply
@@ -93,7 +57,7 @@ def _experts(
     *routing: Any,
 ) -> Tensor:
     up, down = layers
-    tensors = (_as_rows(x), up.weight, down.weight, up.bias, down.bias, scale)
+    tensors = (as_rows(x), up.weight, down.weight, up.bias, down.bias, scale)
     needs = _needs(*tensors)
     stages = stage_of(up.options, up.weight, dtype), stage_of(down.options, down.weight, dtype)
     histories = (
@@ -129,7 +93,7 @@ def routed_experts(
     weight = layers[0].weight
     dtype = output_dtype(x, weight, "x")
     checks.routing(index, weights, x)
-    splits, tokens, rows, scale = route(_as_rows(index), _as_rows(weights), weight.shape[0])
+    splits, tokens, rows, scale = route(as_rows(index), as_rows(weights), weight.shape[0])
     return _experts(x, layers, gate, dtype, scale, True, splits, tokens, rows)
 
 
@@ -166,7 +130,7 @@ def moe(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: SwiGLU = SwiGLU(),
+    activation: SwiGLU = PLAIN,
     recipe: Recipe | None = None,
     save_quantized_weight: bool = False,
 ) -> Tensor:

@@ -5,7 +5,8 @@ and in the row scale's gradient.
 """
 
 from steadfuse.ops.grouped import planning, problem, reference
-from steadfuse.ops.grouped.problem import GATE, OUTER, PRODUCT
+from steadfuse.ops.grouped.problem import OUTER, PRODUCT
+from steadfuse.ops.swiglu.form import GATE
 from steadfuse.runtime.registry import OPS
 
 _PRODUCT_KEYS = ("x_kind", "weight_kind", "n", "k")

@@ -7,14 +7,14 @@ import torch
 
 from steadfuse.ops.grouped import tiles
 from steadfuse.ops.grouped.endings import GATED, GRADIENT, PLAIN
-from steadfuse.ops.grouped.problem import Gate, Outer, Product, gated_arguments, is_transposed
+from steadfuse.ops.grouped.problem import Outer, Product, gated_arguments, is_transposed
 from steadfuse.ops.grouped.tiles import OUTER, Tile
 from steadfuse.ops.layout.planning import VECTOR, in_vectors, outer_strides, vectorised
 from steadfuse.ops.quant.kinds import CHUNK, WIDTHS
 from steadfuse.ops.quant.planning import add_sums, clear, matrix, splitting
+from steadfuse.ops.swiglu.planning import pairing
 from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, round_up
 
-_LONGEST_PAIRED_RUN = 64  # Longer runs of gate and up are read as two blocks.
 _ALL_ROWS = (1 << 30) - 1
 
 
@@ -147,12 +147,6 @@ def product(plan: Plan, *args: Any) -> None:
     _plain(plan, Product(*args[:-1]), plan.outputs[0], args[-1])
 
 
-def _gating(gate: Gate, ending: int, features: int) -> dict[str, Any]:
-    args = dict(glu=(gate.alpha, gate.limit, gate.offset), CLAMPED=gate.clamped, ENDING=ending)
-    paired = 0 < gate.run <= _LONGEST_PAIRED_RUN
-    return args | dict(run=gate.run or features, RUN=gate.run if paired else None)
-
-
 def _gated_tile(plan: Plan, p: Product, paired_run: int | None) -> Tile:
     tile, features = _tile(plan, p, GATED), p.n // 2
     if tile is None or not features or features % VECTOR:
@@ -161,14 +155,13 @@ def _gated_tile(plan: Plan, p: Product, paired_run: int | None) -> Tile:
     if paired_run:
         return tile if paired_run <= tile.piece else tiles.ALONE
     # Runs that lie apart are read by the TMA, as rows of the weight.
-    by_rows = p.x_scales is not None or not is_transposed(p.weight.strides)
-    return tile if by_rows and p.rows() * p.k > 0 else tiles.ALONE
+    return tiles.ALONE if is_transposed(p.weight.strides) or not p.rows() * p.k else tile
 
 
 def gated(plan: Plan, *args: Any) -> None:
     p, gate, (keep_z, measure) = gated_arguments(args)
     h, z, amax = plan.outputs
-    ending = _gating(gate, GATED, h.shape[1])
+    ending = pairing(gate, h.shape[1]) | dict(ENDING=GATED)
     tile = _gated_tile(plan, p, ending["RUN"])
     if not tile.step:
         z = z if keep_z else plan.scratch((p.rows(), p.n), p.dtype)
@@ -184,7 +177,8 @@ def gated(plan: Plan, *args: Any) -> None:
 def gate_gradient(plan: Plan, *args: Any) -> None:
     p, gate, (z, need_h, need_scale, measure) = gated_arguments(args)
     dz, h, d_scale, amax = plan.outputs
-    tile, ending = tiles.ALONE, _gating(gate, GRADIENT, p.n)  # Fused, it is slower on Hopper.
+    tile = tiles.ALONE  # Fused, it is slower on Hopper.
+    ending = pairing(gate, p.n) | dict(ENDING=GRADIENT)
     dh = plan.scratch((p.rows(), p.n), p.dtype)
     _plain(plan, p._replace(row_scale=None), dh)
     if need_h:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from steadfuse.ops.quant.checks import NOTHING, members_of
+from steadfuse.ops.swiglu.form import Gate
 from steadfuse.runtime.plan import Output, TensorLike
 
 MOST_PAIRS = 1 << 29
@@ -46,19 +47,6 @@ PRODUCT = (
     "bool columnwise, int weight_kind, Tensor splits, SymInt n, SymInt k, bool backward, "
     "ScalarType dtype, Tensor? bias, Tensor? row_scale"
 )
-
-
-class Gate(NamedTuple):
-    """As in `kernels/gate.py`."""
-
-    run: int  # Of gate's columns and of up's in turn. 0 for halves.
-    clamped: bool
-    alpha: Any
-    limit: Any
-    offset: Any
-
-
-GATE = "int run, bool clamped, float alpha, float limit, float offset"
 
 
 class Outer(NamedTuple):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from steadfuse.ops.grouped.problem import Gate, Outer, Product, gated_arguments
+from steadfuse.ops.grouped.problem import Outer, Product, gated_arguments
 from steadfuse.ops.quant.reference import counts_of, dequantize, padded
+from steadfuse.ops.swiglu.reference import activation, gradient
 
 
 def _values(
@@ -59,23 +60,6 @@ def product(*args: Any) -> Tensor:
     return _product(p, _scale(p))
 
 
-def _pairs(z: Tensor, gate: Gate) -> Tensor:
-    """[rows, runs, 2, run]"""
-    features = z.shape[1] // 2
-    return torch.unflatten(
-        z, 1, (features // gate.run, 2, gate.run) if gate.run else (1, 2, features)
-    )
-
-
-def _factors(z: Tensor, gate: Gate) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The activation's three factors, and where gate and up are past the limit."""
-    a, b = (x.flatten(1) for x in _pairs(z.float(), gate).unbind(2))
-    limit = gate.limit if gate.clamped else torch.inf
-    held = torch.stack([a > limit, b.abs() > limit])
-    a, b = a.clamp(max=limit), b.clamp(-limit, limit)
-    return a, (gate.alpha * a).sigmoid(), b + gate.offset, held
-
-
 def _amaxes(x: Tensor, splits: Tensor) -> Tensor:
     sizes = _members(x.float().abs().nan_to_num(0, 0), splits)
     return torch.stack([pad(part.flatten(), (0, 1)).max() for part in sizes])
@@ -84,24 +68,18 @@ def _amaxes(x: Tensor, splits: Tensor) -> Tensor:
 def gated(*args: Any) -> tuple[Any, ...]:
     p, gate, (keep_z, measure) = gated_arguments(args)
     z = _product(p).to(p.dtype)
-    a, sigmoid, b, _ = _factors(z, gate)
-    h = (a * sigmoid * b * _scale(p)).to(p.dtype)
+    h = (activation(z, gate) * _scale(p)).to(p.dtype)
     return h, z if keep_z else 0, _amaxes(h, p.splits) if measure else 0
 
 
 def gate_gradient(*args: Any) -> tuple[Any, ...]:
     p, gate, (z, need_h, need_scale, measure) = gated_arguments(args)
-    dh, (a, sigmoid, b, held) = _product(p), _factors(z, gate)
-    swish = a * sigmoid
-    slopes = torch.stack([b * (sigmoid + gate.alpha * swish * (1 - sigmoid)), swish])
-    dz = torch.empty_like(z, memory_format=torch.contiguous_format)
-    gradients = (slopes * (dh * _scale(p))).masked_fill(held, 0)
-    for target, gradient in zip(_pairs(dz, gate).unbind(2), gradients, strict=True):
-        target.copy_(gradient.view(target.shape))
+    dh, h = _product(p), activation(z, gate)
+    dz = gradient(dh * _scale(p), z, gate)
     return (
         dz,
-        swish * b * _scale(p) if need_h else 0,
-        _zero_rest((dh * swish * b).sum(1), p.splits) if need_scale else 0,
+        h * _scale(p) if need_h else 0,
+        _zero_rest((dh * h).sum(1), p.splits) if need_scale else 0,
         _amaxes(dz, p.splits) if measure else 0,
     )
 

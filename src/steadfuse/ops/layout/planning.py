@@ -1,5 +1,6 @@
 """The host side of `kernels`."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -111,8 +112,7 @@ def outer_strides(x: TensorMeta) -> list[int]:
 def in_vectors(x: TensorMeta) -> bool:
     """Whether the rows of x can be read as 16-byte vectors and by the TMA."""
     strides = outer_strides(x)
-    whole = math.gcd(VECTOR, x.shape[-1], *strides) == VECTOR
-    return whole and x.aligned and x.strides[-1] == 1 and all(strides)
+    return alignment(x._replace(strides=(*strides, x.strides[-1]))) > 1 and all(strides)
 
 
 def padded_scratch(plan: Plan, shape: Sequence[int], dtype: Any) -> TensorMeta:
@@ -133,3 +133,25 @@ def contiguous(plan: Plan, x: TensorMeta) -> TensorMeta:
     copy = plan.scratch(x.shape, x.dtype)
     copy_rows(plan, [(copy, x)])
     return copy
+
+
+def as_matrix(plan: Plan, x: TensorMeta) -> TensorMeta:
+    """x, of up to four dimensions, with all but the last as one. A copy if no strides allow it."""
+    x = untransposed(plan, x)
+    dims = [(n, stride) for n, stride in zip(x.shape[:-1], x.strides, strict=False) if n != 1]
+    if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(dims)):
+        return as_matrix(plan, contiguous(plan, x))
+    strides = (dims[-1][1] if dims else x.shape[-1], x.strides[-1])
+    return x._replace(shape=(math.prod(x.shape[:-1]), x.shape[-1]), strides=strides)
+
+
+def alignment(*matrices: TensorMeta | None) -> int:
+    """VECTOR if every row of all can be moved as vectors, and otherwise 1."""
+    whole = (
+        x.aligned
+        and x.strides[-1] == 1
+        and math.gcd(VECTOR, x.shape[-1], *x.strides[:-1]) == VECTOR
+        for x in matrices
+        if x
+    )
+    return VECTOR if all(whole) else 1

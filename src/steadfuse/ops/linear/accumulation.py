@@ -83,6 +83,6 @@ class AccumulatingLinear(torch.autograd.Function):
 def refuse_second_derivative() -> None:
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         raise NotImplementedError(
-            "grouped layers, and a Linear with a recipe or fuse_wgrad_accumulation, "
-            "have no second derivative"
+            "grouped layers, linear_cross_entropy, and a Linear with a recipe or "
+            "fuse_wgrad_accumulation have no second derivative"
         )

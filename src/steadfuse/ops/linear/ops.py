@@ -38,6 +38,40 @@ def casts_for(recipe: Recipe | None, device: torch.device) -> tuple[Cast, ...]:
     return tuple([for_product(cast, native) for cast in casts])
 
 
+class CastInput:
+    """An input that is already in FP8, for any `sf.nn.Linear` with the same recipe.
+
+    It is no tuple or dataclass, so that wrappers which convert a module's inputs pass it by.
+    """
+
+    __slots__ = ("cast", "source", "usages")
+
+    def __init__(self, source: Tensor, usages: Results, cast: Cast) -> None:
+        self.source = source  # Takes the gradient. Its values are never read.
+        self.usages, self.cast = usages, cast
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.source.shape
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Not differentiable."""
+        data, cast, source = self.usages.data, self.cast, self.source
+        form = (cast.kind, False, cast.swizzle, dtype or source.dtype)
+        values: Tensor = planned.dequantize(data, self.usages.scales, None, len(data), *form)
+        return values[: math.prod(self.shape[:-1]), : self.shape[-1]].reshape(self.shape)
+
+
+def cast_input(x: Tensor, recipe: Recipe, columnwise: bool) -> CastInput:
+    """One cast for several layers. `columnwise` is needed if a weight of theirs is to train."""
+    cast, rows = casts_for(recipe, x.device)[INPUT], as_rows(x.detach())
+    return CastInput(x, planned.quantize(rows, None, None, (True, columnwise, False), cast), cast)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 def _quantize(
     x: Tensor,
     role: int,
@@ -67,13 +101,14 @@ class _Linear(torch.autograd.Function):
         dtype: torch.dtype,
         settings: Settings,
         amaxes: Tensor | None,
-        cached: Results | None,
+        made: tuple[Results | None, Results | None],
         needs: tuple[bool, bool],
     ) -> Tensor:
         need_x, need_weight = needs
         keep = need_x and settings.save_quantized_weight
-        xq = _quantize(x, INPUT, settings, amaxes, columnwise=need_weight)
-        wq = cached
+        xq, wq = made
+        if xq is None:
+            xq = _quantize(x, INPUT, settings, amaxes, columnwise=need_weight)
         if wq is None:
             wq = _quantize(weight, WEIGHT, settings, amaxes, columnwise=keep)
         ctx.save_for_backward(
@@ -143,16 +178,26 @@ def output_dtype(x: Any, weight: Tensor, name: str = "input") -> torch.dtype:
     return x.dtype
 
 
+def _check_cast(x: CastInput, settings: Settings, trains: bool) -> None:
+    if not settings.casts or x.cast != settings.casts[INPUT]:
+        raise ValueError("input was quantized with another recipe than this layer has")
+    if trains and x.usages.columnwise_data.dim() != 2:
+        raise ValueError("input was quantized with gradients off, so the weight can get none")
+
+
 def linear(
-    x: Tensor,
+    x: Tensor | CastInput,
     weight: Tensor,
     bias: Tensor | None,
     settings: Settings,
     cached: Results | None = None,
 ) -> Tensor:
     """`cached` is from `quantize_weight`."""
-    dtype, training = output_dtype(x, weight), torch.is_grad_enabled()
-    rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    training, usages = torch.is_grad_enabled(), None
+    if isinstance(x, CastInput):
+        _check_cast(x, settings, training and weight.requires_grad)
+        x, usages = x.source, x.usages
+    dtype, rows = output_dtype(x, weight), as_rows(x)
     if not settings.casts:
         y = accumulation.AccumulatingLinear.apply(rows, weight, bias, dtype, settings.overwrite)
     else:
@@ -161,5 +206,5 @@ def linear(
         # A frozen layer's history would never advance, so that layer measures its tensors.
         if settings.state is not None and (needs[0] or needs[1] or not training):
             amaxes = delayed.for_forward(settings.state)
-        y = _Linear.apply(rows, weight, bias, dtype, settings, amaxes, cached, needs)
+        y = _Linear.apply(rows, weight, bias, dtype, settings, amaxes, (usages, cached), needs)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])  # type: ignore[no-any-return]

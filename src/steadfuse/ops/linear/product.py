@@ -67,6 +67,14 @@ def wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         return (a.float() @ b.float()).to(dtype)
 
 
+def add_wide_product(out: Tensor, a: Tensor, b: Tensor, overwrite: bool) -> None:
+    """out += a @ b, where out is fp32. On NVIDIA's GPUs the product's own kernel adds."""
+    if a.is_cuda and a.dtype != torch.float32 and not torch.version.hip:
+        torch.addmm(out, a, b, torch.float32, beta=int(not overwrite), out=out)
+    else:
+        (out.copy_ if overwrite else out.add_)(wide_product(a, b, torch.float32))
+
+
 def _native_product(
     a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool
 ) -> tuple[Tensor, Tensor | None]:

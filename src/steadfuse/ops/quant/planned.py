@@ -1,5 +1,6 @@
 """The planned ops of quantization. None has a derivative."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,5 +66,9 @@ def quantize(
     index: Any = None,
 ) -> Results:
     """`wanted` is (rowwise, columnwise, the sums of the columns). `index` gathers x's rows."""
-    data, scales, turned, turned_scales, *rest = _quantize(x, splits, amax, index, *wanted, *cast)
+    return results_of(_quantize(x, splits, amax, index, *wanted, *cast), cast)
+
+
+def results_of(outputs: Sequence[Tensor], cast: Cast) -> Results:
+    data, scales, turned, turned_scales, *rest = outputs
     return Results(data, scales, turned, scales if cast.kind == TENSOR else turned_scales, *rest)

@@ -87,7 +87,7 @@ def group_table(
 
 
 def _measure(
-    plan: Plan, source: Any, table: Any, given: Any, inverses: list[Any], cast: Cast
+    plan: Plan, source: Any, norm: Any, table: Any, given: Any, inverses: list[Any], cast: Cast
 ) -> list[Any]:
     """Fills the `inverses` of each usage that has any, and returns their scales."""
     from steadfuse.ops.quant.kernels import measure
@@ -106,6 +106,7 @@ def _measure(
         # With an amax given there is mostly nothing to do, which few programs find out sooner.
         (min(n_tiles, 8 * plan.gpu.multiprocessors) if given else n_tiles,),
         x=source,
+        norm=norm,
         rowwise=amaxes[0] and matrix(amaxes[0]),
         columnwise=amaxes[1] and matrix(amaxes[1]),
         given_ptr=given,
@@ -140,12 +141,14 @@ def quantize(
     columnwise: bool,
     bias_gradient: bool,
     *settings: Any,
+    norm: Any = None,
 ) -> None:
+    """Fills the plan's first outputs. `norm` is as the kernels' `read` takes it."""
     from steadfuse.ops.quant.kernels import quantize as kernels
 
     require_fp8(plan.gpu)
     cast, x = Cast(*settings), untransposed(plan, x)
-    data, inverses, turned_data, turned_inverses, amax, bias_sums, offsets = plan.outputs
+    data, inverses, turned_data, turned_inverses, amax, bias_sums, offsets = plan.outputs[:7]
     source = matrix(x, index)
     table = group_table(plan, splits, source[1], offsets)
 
@@ -162,7 +165,7 @@ def quantize(
         kind, width = BLOCK, tile.cols
     elif kind in (TENSOR, ROW):
         measured = [i if i.dtype == torch.float32 else None for i in scales]
-        scales = _measure(plan, source, table, given, measured, cast)
+        scales = _measure(plan, source, norm, table, given, measured, cast)
 
     sums = (
         plan.scratch((cdiv(rows, tile.rows), x.shape[1]), torch.float32) if bias_gradient else None
@@ -172,6 +175,7 @@ def quantize(
         kernels.quantize_kernel,
         (n_tiles,),
         x=source,
+        norm=norm,
         rowwise=(matrix(data), matrix(scales[0])) if rowwise else None,
         columnwise=(matrix(turned_data), matrix(scales[1])) if columnwise else None,
         sums=sums and matrix(sums),

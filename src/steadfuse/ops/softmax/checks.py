@@ -23,6 +23,14 @@ def check_scores(name: str, x: object, rank: int, form: str) -> None:
     check_rank(name, x, rank, form)
 
 
+def check_rows(name: str, x: object) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise not_a_tensor(name, x)
+    if x.dim() == 0:
+        raise ValueError(f"{name} must have at least one dimension, got shape []")
+    check_float(name, x)
+
+
 def check_float(name: str, x: TensorLike) -> None:
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16 or float32, got {x.dtype}")
@@ -64,7 +72,7 @@ def check_sink(sink: TensorLike, heads: int) -> None:
         )
 
 
-def _check_rows(name: str, x: TensorLike, triangle: int) -> None:
+def _check_keys(name: str, x: TensorLike, triangle: int) -> None:
     check_float(name, x)
     if not NONE <= triangle <= BOTTOM_RIGHT:
         raise ValueError(f"triangle must be 0, 1 or 2, got {triangle}")
@@ -74,7 +82,7 @@ def _check_rows(name: str, x: TensorLike, triangle: int) -> None:
 
 
 def forward(x: TensorLike, scale: Any, triangle: int, mask: TensorLike | None) -> list[Output]:
-    _check_rows("x", x, triangle)
+    _check_keys("x", x, triangle)
     if mask is not None:
         check_mask(mask, x)
     return [Output(x.shape, x.dtype)]
@@ -89,7 +97,7 @@ def sink_forward(
 
 
 def backward(dy: TensorLike, y: TensorLike, scale: Any, triangle: int) -> list[Output]:
-    _check_rows("y", y, triangle)
+    _check_keys("y", y, triangle)
     check_alike("dy", dy, "y", y)
     return [Output(y.shape, y.dtype)]
 

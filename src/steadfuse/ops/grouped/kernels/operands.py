@@ -45,6 +45,25 @@ def view_of(x: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constex
 
 
 @triton.jit
+def pairs_of_runs(
+    weight: tl.tuple, run: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> tl.tensor_descriptor:
+    """Reads a block of gate's rows and the same of up's at once, by (member, run, row, column).
+
+    They then make one product. With two in a flattened loop, ptxas waits after each instruction.
+    """
+    matrix, members, member_stride = weight
+    ptr, n_rows, n_cols, row_stride, _ = matrix
+    outer, inner = tl.cast(member_stride, tl.int64), tl.cast(row_stride, tl.int64)
+    return tl.make_tensor_descriptor(
+        ptr,
+        [members, n_rows // run, run, n_cols],
+        [outer, run * inner, inner, 1],
+        [1, 2, ROWS, COLS],
+    )
+
+
+@triton.jit
 def _corner(x: tl.tuple, spot: tl.tuple) -> tl.tuple:
     member, row, live, column = spot
     if len(x) == 1:

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 
 from steadfuse.ops.grouped import endings
-from steadfuse.ops.grouped.kernels import gate
 from steadfuse.ops.grouped.kernels.operands import (
     add_product,
     inverse_scales,
     load,
+    pairs_of_runs,
     pieces_of,
     store,
     view_of,
@@ -25,6 +25,7 @@ from steadfuse.ops.grouped.kernels.operands import (
 from steadfuse.ops.grouped.kernels.schedule import entry
 from steadfuse.ops.quant.kernels.cast import amax_of, infinity_as_nan
 from steadfuse.ops.quant.kernels.measure import raise_to
+from steadfuse.ops.swiglu.kernels import gate
 
 PLAIN, GATED, GRADIENT = map(tl.constexpr, (endings.PLAIN, endings.GATED, endings.GRADIENT))
 
@@ -150,7 +151,7 @@ def rows_kernel(
     if weight is not None:
         x_view = view_of(x, ROWS, STEP, TMA)
         if APART:
-            w_view = gate.pairs_of_runs(weight, run, COLS, STEP)
+            w_view = pairs_of_runs(weight, run, COLS, STEP)
         elif TRANSPOSED:
             w_view = view_of(weight, STEP, ACROSS, TMA)
         else:

@@ -3,13 +3,24 @@
 import triton
 import triton.language as tl
 
+from steadfuse.ops.norm.kernels.terms import affine, statistics
 from steadfuse.ops.quant.kernels.cast import amax_of, bits, infinity_as_nan, scale_for
 from steadfuse.ops.quant.kernels.places import ROW, TENSOR, dealt, locate, scale_window, window
 
 
 @triton.jit
+def _normalised(
+    x: tl.tensor, norm: tl.tuple, place: tl.tuple, RUN: tl.constexpr, ALIGN: tl.constexpr
+) -> tl.tensor:
+    ROWS: tl.constexpr = x.shape[0]
+    mean, scale = statistics(norm[0], place[0], ROWS, RUN)
+    return affine((x - mean) * scale, norm[1], place[2], ALIGN)
+
+
+@triton.jit
 def read(
     x: tl.tuple,
+    norm: tl.tuple,
     place: tl.tuple,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -18,13 +29,15 @@ def read(
     ALIGN: tl.constexpr,
     KEEP_OVERFLOW: tl.constexpr,
 ) -> tl.tensor:
-    """A tile in fp32.
+    """A tile in fp32. With `norm`, which is (statistics, parameters), it is normalised.
 
     Triton spreads adjacent rows over threads. They are read in such an order that each thread gets
     a RUN of them instead, so that most steps of a maximum down a column stay in its registers.
     """
     pointers, inside = window(x, place[0], place[2], place[3], ROWS, COLS, DENSE, ALIGN, RUN)
     values = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+    if norm is not None:
+        values = tl.where(inside, _normalised(values, norm, place, RUN, ALIGN), 0.0)
     values = dealt(values, ROWS // RUN)
     if KEEP_OVERFLOW:
         values = infinity_as_nan(values)
@@ -54,6 +67,7 @@ def _measure_rows(x: tl.tensor, amax: tl.tuple, place: tl.tuple, COLUMNWISE: tl.
 @triton.jit
 def measure_kernel(
     x: tl.tuple,
+    norm: tl.tuple,
     rowwise: tl.tuple,
     columnwise: tl.tuple,
     given_ptr: tl.tensor,
@@ -78,7 +92,7 @@ def measure_kernel(
         if given_ptr is not None:
             unknown = (tl.load(given_ptr + place[5]) > 0) == 0
         if unknown:
-            values = read(x, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
+            values = read(x, norm, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
             if KIND == TENSOR:
                 raise_to(rowwise[0] + place[5], amax_of(values, None), None)
             else:

@@ -81,6 +81,23 @@ def window(
 
 
 @triton.jit
+def load_tile(
+    matrix: tl.tuple, corner: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr, ALIGN: tl.constexpr
+) -> tl.tensor:
+    """With zeros outside. With an ALIGN of 1, the matrix may have any strides."""
+    DENSE: tl.constexpr = None if ALIGN == 1 else 1
+    pointers, inside = window(matrix, corner[0], corner[1], ROWS, ROWS, COLS, DENSE, ALIGN)
+    return tl.load(pointers, mask=inside, other=0.0)
+
+
+@triton.jit
+def store_tile(matrix: tl.tuple, corner: tl.tuple, tile: tl.tensor, ALIGN: tl.constexpr) -> None:
+    ROWS: tl.constexpr = tile.shape[0]
+    pointers, inside = window(matrix, corner[0], corner[1], ROWS, ROWS, tile.shape[1], 1, ALIGN)
+    tl.store(pointers, tile, mask=inside)
+
+
+@triton.jit
 def dealt(x: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """x's rows in the order of a `window` with this RUN. A RUN of x's rows over RUN undoes it."""
     return x.reshape(x.shape[0] // RUN, RUN, x.shape[1]).permute(1, 0, 2).reshape(x.shape)

@@ -78,6 +78,7 @@ def write_usage(
 @triton.jit
 def quantize_kernel(
     x: tl.tuple,
+    norm: tl.tuple,
     rowwise: tl.tuple,
     columnwise: tl.tuple,
     sums: tl.tuple,
@@ -107,7 +108,7 @@ def quantize_kernel(
         size = tl.minimum(ahead[0] - start, ahead[1]).to(tl.int32)
         prefetch_bytes(x[0].to(tl.int64) + start, size)
     place = locate(tl.program_id(0), across, table_ptr, ROWS, COLS)
-    values = read(x, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
+    values = read(x, norm, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
     if rowwise is not None:
         write_usage(
             values, rowwise, place, rule, False, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, RUN

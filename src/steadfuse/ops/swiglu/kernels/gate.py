@@ -38,36 +38,23 @@ def column_of(feature: tl.tensor, run: tl.tensor, RUN: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def pairs_of_runs(
-    weight: tl.tuple, run: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> tl.tensor_descriptor:
-    """Reads a block of gate's rows and the same of up's at once, by (member, run, row, column).
-
-    They then make one product. With two in a flattened loop, ptxas waits after each instruction.
-    """
-    matrix, members, member_stride = weight
-    ptr, n_rows, n_cols, row_stride, _ = matrix
-    outer, inner = tl.cast(member_stride, tl.int64), tl.cast(row_stride, tl.int64)
-    return tl.make_tensor_descriptor(
-        ptr,
-        [members, n_rows // run, run, n_cols],
-        [outer, run * inner, inner, 1],
-        [1, 2, ROWS, COLS],
-    )
-
-
-@triton.jit
-def _factors(gate: tl.tensor, up: tl.tensor, glu: tl.tuple, CLAMPED: tl.constexpr) -> tl.tuple:
+def _factors(z: tl.tuple, glu: tl.tuple, CLAMPED: tl.constexpr) -> tl.tuple:
+    gate, up = z[0].to(tl.float32), z[1].to(tl.float32)
     alpha, limit, offset = glu
     if CLAMPED:
         gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
-    return gate, 1 / (1 + tl.exp(gate * -alpha)), up + offset
+    if z[0].dtype == tl.float32:
+        sigmoid = 1 / (1 + tl.exp(gate * -alpha))
+    else:  # Half of the instructions, and off by a few units of fp32's last place
+        root = tl.rsqrt(1 + tl.exp2(gate * (alpha * -1.4426950408889634)))
+        sigmoid = root * root
+    return gate, sigmoid, up + offset
 
 
 @triton.jit
 def activation(z: tl.tuple, scale: tl.tensor, glu: tl.tuple, CLAMPED: tl.constexpr) -> tl.tensor:
-    gate, sigmoid, up = _factors(z[0].to(tl.float32), z[1].to(tl.float32), glu, CLAMPED)
+    gate, sigmoid, up = _factors(z, glu, CLAMPED)
     return gate * sigmoid * up * scale
 
 
@@ -77,7 +64,7 @@ def gradients(
 ) -> tl.tuple:
     """(gate's, up's, the activation before its scale)"""
     raw_gate, raw_up = z[0].to(tl.float32), z[1].to(tl.float32)
-    gate, sigmoid, up = _factors(raw_gate, raw_up, glu, CLAMPED)
+    gate, sigmoid, up = _factors(z, glu, CLAMPED)
     swish, dh = gate * sigmoid, dh * scale
     d_gate, d_up = dh * up * (sigmoid + glu[0] * swish * (1 - sigmoid)), dh * swish
     if CLAMPED:

@@ -1,0 +1,38 @@
+"""Rotary embeddings in plain PyTorch, in fp32."""
+
+import torch
+from torch import Tensor
+
+
+def _positions(starts: Tensor, tokens: int) -> Tensor:
+    token = torch.arange(tokens, device=starts.device)
+    sequence = (torch.searchsorted(starts.long().contiguous(), token, right=True) - 1).clamp(min=0)
+    return (token - starts[sequence]).where(sequence < len(starts) - 1, 0)
+
+
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    starts: Tensor | None,
+    batch: int,
+    sequence: int,
+    interleaved: bool,
+    sign: float,
+) -> Tensor:
+    n = cos.shape[-1]
+    order = (batch, sequence, 3 - batch - sequence)
+    wide = (x if x.dim() == 4 else x[None]).float().movedim(order, (0, 1, 2))
+    tables = torch.stack([cos.float(), sin.float() * sign])
+    tables = tables if cos.dim() == 3 else tables[:, None]
+    if starts is not None:
+        at = _positions(starts, len(x))
+        tables = torch.cat([tables, tables.new_full((2, 1, 1, n), torch.nan)], 2)
+        tables = tables[:, :, at.where((at >= 0) & (at < cos.shape[-2]), -1)]
+    c, s = tables[:, :, : wide.shape[1], None]
+    first, second = (
+        (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
+    )
+    a, b, out = wide[..., first], wide[..., second], wide.clone()
+    out[..., first], out[..., second] = a * c - b * s, b * c + a * s
+    return out.movedim((0, 1, 2), order).reshape(x.shape)

@@ -1,0 +1,1 @@
+"""The Triton code of the gated activation."""
