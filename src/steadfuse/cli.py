@@ -11,6 +11,7 @@ from rich.console import Console
 from steadfuse import doctor
 from steadfuse.bench import run as bench
 from steadfuse.demo import text, training
+from steadfuse.integrations.apex import search_path
 from steadfuse.ops.quant.recipes import NAMED
 from steadfuse.runtime.environment import version_of
 
@@ -45,6 +46,13 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("doctor", help="show versions, the GPU and the executor, and test one op")
 
+    commands.add_parser(
+        "run",
+        help="run Python with apex's module names provided by steadfuse",
+        usage="%(prog)s (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        description="Takes the arguments of `python`. Child processes get the names too.",
+    ).add_argument("SCRIPT", help="followed by its own arguments")
+
     timing = commands.add_parser("bench", help="time the ops beside the peers that are installed")
     timing.add_argument(
         "family",
@@ -72,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if len(argv) > 1 and argv[0] == "run" and argv[1] not in ("-h", "--help"):
+        search_path.run(argv[1:])  # The rest is Python's to parse.
     args = _parser().parse_args(argv)
     console = Console(highlight=False, markup=False)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

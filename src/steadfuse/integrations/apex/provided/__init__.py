@@ -1,0 +1,1 @@
+"""Top-level modules under apex's names, once `search_path` has put this folder on the path."""
