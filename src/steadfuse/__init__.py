@@ -1,6 +1,7 @@
 """Fused transformer-training ops. Importing this registers `torch.ops.steadfuse`."""
 
 from steadfuse import multi_tensor, nn, optim, quant
+from steadfuse.integrations.transformers import accelerate, explain_accelerate
 from steadfuse.ops.attention.ops import alibi_slopes, attention, explain_attention
 from steadfuse.ops.attention.packing import split_packed
 from steadfuse.ops.cross_entropy.ops import linear_cross_entropy
@@ -14,8 +15,10 @@ from steadfuse.ops.swiglu.ops import swiglu
 __version__ = "0.1.0"
 __all__ = [
     "SwiGLU",
+    "accelerate",
     "alibi_slopes",
     "attention",
+    "explain_accelerate",
     "explain_attention",
     "grouped_linear",
     "layer_norm",

@@ -65,7 +65,7 @@ def groups(batch, n):
 
 def rows(count, vectors=0):
     def make(batch, n):
-        shapes = [(batch, 3, n)] * count + [(n,)] * vectors
+        shapes = [(batch, 5, n)] * count + [(n,)] * vectors
         return [randn(*shape, dtype=torch.bfloat16) for shape in shapes]
 
     return make

@@ -20,6 +20,7 @@ from steadfuse.bench import (
     quant,
     report,
     softmax,
+    step,
 )
 from steadfuse.bench.case import OURS, Case
 from steadfuse.bench.measure import measure, measure_limits
@@ -35,6 +36,7 @@ FAMILIES: dict[str, Callable[[torch.device], Iterable[Case]]] = {
     "linear": linear.cases,
     "experts": experts.cases,
     "layers": layers.cases,
+    "step": step.cases,
     "host": host.cases,
 }
 PEERS = (
@@ -42,6 +44,7 @@ PEERS = (
     "Liger",
     "torch",
     "compile",
+    "compile whole",
     "custom_op",
     "cuDNN",
     "flash",

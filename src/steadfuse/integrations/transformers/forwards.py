@@ -1,0 +1,97 @@
+"""The forward passes that replace those of a decoder layer and of its parts."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadfuse.integrations.transformers.families import function_of, is_known
+from steadfuse.integrations.transformers.swaps import is_watched, maker_of, rebound
+from steadfuse.nn import Linear
+from steadfuse.ops.norm.ops import normalise
+from steadfuse.ops.rope.ops import rope
+from steadfuse.ops.swiglu.ops import swiglu
+
+ROTATION = "apply_rotary_pos_emb"
+
+
+def _normalise(norm: Any, x: Tensor, residual: Any = None, readers: Any = ()) -> Any:
+    """`readers` are all that get the result. If they share a recipe, it is made in FP8."""
+    recipe = readers[0].recipe if readers and type(readers[0]) is Linear else None
+    if any(type(r) is not Linear or r.recipe != recipe or is_watched(r) for r in readers):
+        recipe = None
+    trains = recipe is not None and any(reader.weight.requires_grad for reader in readers)
+    form = (norm.variance_epsilon, False, False, recipe, trains)
+    return normalise(x, residual, norm.weight, None, *form)
+
+
+def norm(_: Any) -> Any:
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        return _normalise(self, hidden_states)
+
+    return forward
+
+
+def mlp(_: Any) -> Any:
+    def forward(self: Any, x: Any) -> Any:
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+
+    return forward
+
+
+def _rotate(
+    doubled: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, ...]:
+    """The heads are along `unsqueeze_dim`. In memory they follow the tokens, and they stay so."""
+    if doubled:
+        cos, sin = (table[..., : table.shape[-1] // 2] for table in (cos, sin))
+    dims = (unsqueeze_dim, 2)
+    return tuple([rope(x.transpose(*dims), cos, sin).transpose(*dims) for x in (q, k)])
+
+
+def rotation_of(base: Any) -> Any:
+    """Our twin of the rotation that the class's forward pass calls, if there is one."""
+    function = function_of(base.forward)
+    if function is not None and ROTATION in function.__code__.co_names:
+        for role, doubled in (("rotation", True), ("rotation by half tables", False)):
+            if is_known(function.__globals__.get(ROTATION), role):
+                return functools.partial(_rotate, doubled)
+    return None
+
+
+def attention(base: Any) -> Any:
+    """The model's own code, in which one name means another function."""
+    forward = rebound(base.forward, ROTATION, rotation_of(base))
+    forward.takes_casts = is_known(base.forward, "attention")
+    return forward
+
+
+def layer(base: Any) -> Any:
+    """The second norm adds the residual, and each makes its result in FP8 where that is wanted."""
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        first, second = self.input_layernorm, self.post_attention_layernorm
+        if args or any(maker_of(n) is not norm or is_watched(n) for n in (first, second)):
+            return base.forward(self, hidden_states, *args, **kwargs)
+        readers: Any
+        block, readers = self.self_attn, ()
+        if getattr(type(block).forward, "takes_casts", False) and not is_watched(block):
+            readers = block.q_proj, block.k_proj, block.v_proj
+        y, _ = block(hidden_states=_normalise(first, hidden_states, None, readers), **kwargs)
+
+        block, readers = self.mlp, ()
+        if maker_of(block) is mlp and not is_watched(block):
+            readers = block.gate_proj, block.up_proj
+        x, residual = _normalise(second, y, hidden_states, readers)
+        y = block(x)
+        return residual + (y[0] if isinstance(y, tuple) else y)
+
+    return forward
+
+
+def is_silu(activation: Any) -> bool:
+    from transformers.activations import ACT2FN
+
+    return type(activation) in (torch.nn.SiLU, type(ACT2FN["silu"]))

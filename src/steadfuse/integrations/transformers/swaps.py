@@ -1,0 +1,57 @@
+"""Gives a module another forward pass, by way of a subclass with the same name.
+
+The module keeps its identity, parameters and hooks. transformers looks classes up by name, and
+writes that name into a checkpoint's configuration.
+"""
+
+import functools
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+
+# From a class to its new `forward`
+Maker = Callable[[Any], Callable[..., Any]]
+
+
+def _blank(base: type, maker: Maker) -> Any:
+    return object.__new__(_subclass(base, maker))
+
+
+@functools.cache
+def _subclass(base: Any, maker: Maker) -> Any:
+    def reduce(self: torch.nn.Module, _: int) -> Any:  # Pickle would find `base` by that name.
+        return _blank, (base, maker), self.__getstate__()
+
+    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members = dict(forward=maker(base), __reduce_ex__=reduce, _steadfuse_maker=staticmethod(maker))
+    return type(base)(base.__name__, (base,), names | members)
+
+
+def maker_of(module: torch.nn.Module) -> Maker | None:
+    return getattr(type(module), "_steadfuse_maker", None)
+
+
+def swap(module: torch.nn.Module, maker: Maker) -> None:
+    if maker_of(module) is None:
+        module.__class__ = _subclass(type(module), maker)
+
+
+def rebound(function: Any, name: str, value: Any) -> Any:
+    """A copy of `function` and of its decorators, in which the global `name` means `value`."""
+    names, cells = function.__globals__, function.__closure__ or ()
+    if wrapped := getattr(function, "__wrapped__", None):
+        inner = CellType(rebound(wrapped, name, value))
+        cells = tuple(inner if cell.cell_contents is wrapped else cell for cell in cells)
+    else:  # By the name of the file, torch.compile would look the old meaning up.
+        names = {key: old for key, old in names.items() if key != "__name__"} | {name: value}
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.wraps(function)(copy) if wrapped else copy
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether someone else's code sees what goes into or comes out of the module."""
+    hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
+    return any(hooks) or "forward" in vars(module)
