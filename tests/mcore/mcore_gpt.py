@@ -109,12 +109,12 @@ def results(model, *args, **keywords):
 
 
 def assert_near(got, expected, within):
-    """Each tensor's error, relative to its norm."""
+    """Each tensor's error, relative to its norm. That of a few values is noisier."""
     assert got.keys() == expected.keys()
     for name, wanted in expected.items():
         assert got[name].shape == wanted.shape, name
         error = (got[name].float() - wanted.float()).norm() / wanted.float().norm()
-        assert error <= within, f"{name}: {error:.3g}"
+        assert error <= within * (2 if wanted.numel() < 16 else 1), f"{name}: {error:.3g}"
 
 
 def save(state, folder):

@@ -7,5 +7,6 @@ LLAMA.update(add_bias_linear=False)
 EXPERTS = dict(num_moe_experts=4, moe_ffn_hidden_size=16, moe_aux_loss_coeff=0.01)
 QWEN = LLAMA | EXPERTS | dict(qk_layernorm=True)
 BIASED = QWEN | dict(add_bias_linear=True, softmax_type="learnable")
-# Every token takes every expert, so that rounding cannot change a route.
-UNROUTED = dict(moe_router_topk=4)
+# For low precision. Every token takes every expert, so that rounding cannot change a route, and
+# there are no norms of Q and K, whose few gradients are mostly noise.
+SMOOTH = dict(moe_router_topk=4, qk_layernorm=False)

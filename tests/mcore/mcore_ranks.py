@@ -10,7 +10,8 @@ from pathlib import Path
 import mcore_gpt as gpt
 import pytest
 import torch
-from mcore_models import BIASED, QWEN, UNROUTED
+from mcore_models import BIASED, QWEN, SMOOTH
+from megatron.core.pipeline_parallel import get_forward_backward_func
 
 import steadfuse as sf
 
@@ -24,9 +25,9 @@ CASES = [
     (DENSE, TENSOR, False, None),
     (DENSE, TENSOR, False, sf.quant.CurrentScaling()),
     (QWEN | ROUTED, TENSOR, True, None),
-    (QWEN | ROUTED | UNROUTED, TENSOR, True, DELAYED),
+    (QWEN | ROUTED | SMOOTH, TENSOR, True, DELAYED),
     (BIASED | ROUTED, TENSOR | EXPERT, True, None),
-    (BIASED | ROUTED | UNROUTED, EXPERT, False, DELAYED),
+    (BIASED | ROUTED | SMOOTH, EXPERT, False, DELAYED),
 ]
 
 
@@ -74,9 +75,36 @@ def compare_overlap():
     torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
 
 
+def compare_pipeline(folder):
+    """Megatron's schedule, with the layers of each stage chosen by their global numbers."""
+    gpt.divide()
+    torch.manual_seed(0)
+    model = QWEN | ROUTED | dict(window_size=(5, 0), window_attn_skip_freq=2)
+    gpt.save(gpt.sharded(gpt.build(False, **model)), folder)
+
+    gpt.divide(pipeline_model_parallel_size=2)
+    settings = dict(model, pipeline_model_parallel_size=2, pipeline_dtype=torch.float32)
+    ours = restore(gpt.build(True, **settings, deallocate_pipeline_outputs=True), folder)
+
+    def forward(seeds, model):
+        return gpt.losses(model, gpt.batch(next(seeds))), lambda each: (each.mean(), {})
+
+    sizes = dict(num_microbatches=2, seq_length=gpt.TOKENS, micro_batch_size=2)
+    get_forward_backward_func()(
+        forward_step_func=forward, data_iterator=iter((0, 1)), model=ours, **sizes
+    )
+    gpt.divide()
+    local = restore(gpt.build(False, **model), folder)
+    sum(gpt.losses(local, gpt.batch(i)).mean() / 2 for i in (0, 1)).backward()
+    own, expected = f"layers.{torch.distributed.get_rank()}", gpt.gradients(local)
+    got = {name.replace("layers.0", own): x for name, x in gpt.gradients(ours).items()}
+    gpt.assert_near(got, {name: expected[name] for name in got}, 1e-4)
+
+
 def main(root, rank):
     torch.set_num_threads(1)
     with gpt.world(root / "store", rank, 2):
+        compare_pipeline(root / "pipeline")  # First: its schedule sets up the routers' loss scale.
         for i, case in enumerate(CASES):
             print("case", i, flush=True)
             compare(root / str(i), *case)

@@ -1,4 +1,4 @@
-"""Tensor, sequence, expert and data parallelism, on the CPU whatever the machine has."""
+"""Tensor, sequence, expert, data and pipeline parallelism, on the CPU whatever the machine has."""
 
 import importlib.util
 import os

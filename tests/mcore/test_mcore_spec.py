@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from mcore_models import BIASED, EXPERTS, LLAMA, QWEN, UNROUTED
+from mcore_models import BIASED, EXPERTS, LLAMA, QWEN, SMOOTH
 from support import DEVICE
 from torch.testing import assert_close
 
@@ -60,11 +60,14 @@ def test_gpt_oss(gpt):
     gpt.assert_near(gpt.results(ours), gpt.results(local), EXACT)
 
 
-def test_a_mask_is_applied(gpt):
+@pytest.mark.parametrize("as_bias", [False, True])
+def test_a_mask_or_a_bias_is_applied(gpt, as_bias):
     ours, local = gpt.pair()
     at = torch.arange(gpt.TOKENS, device=DEVICE)
     mask = ((at[:, None] < at) | (at[:, None] // 10 != at // 10))[None, None]
-    gpt.assert_near(gpt.results(ours, mask), gpt.results(local, mask), EXACT)
+    bias = dict(attention_bias=-100.0 * mask)
+    got = gpt.results(ours, extra_block_kwargs=bias) if as_bias else gpt.results(ours, mask)
+    gpt.assert_near(got, gpt.results(local, mask), EXACT)
 
 
 @pytest.mark.parametrize("starts", [[0, 9, 11, 20], [0, 12, 14, 24]], ids=["tight", "padded"])
@@ -110,7 +113,7 @@ def test_qk_clip_bounds_the_logits(gpt):
 )
 def test_main_grads_in_low_precision(gpt, recipe, wide):
     settings = dict(bf16=True, gradient_accumulation_fusion=True, fp32_residual_connection=wide)
-    ours, local = gpt.pair(NAMED.get(recipe), settings, **BIASED, **UNROUTED, moe_layer_freq=[0, 1])
+    ours, local = gpt.pair(NAMED.get(recipe), settings, **BIASED | SMOOTH, moe_layer_freq=[0, 1])
     assert recipes(ours) == [NAMED.get(recipe)] * (8 if recipe else 2)
     losses = [gpt.Trainer(model).accumulate(0) for model in (ours, local)]
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
@@ -184,6 +187,13 @@ def test_what_cannot_be_honoured_is_refused(megatron, settings, message):
 def test_a_recipe_and_fp8_together_are_refused(megatron):
     with pytest.raises(ValueError, match="not both"):
         megatron.gpt_spec(megatron.config_of(fp8="hybrid"), recipe=sf.quant.MXFP8())
+
+
+def test_accumulation_under_megatron_fsdp_is_refused(gpt):
+    model = gpt.build(True, sf.quant.CurrentScaling(), gradient_accumulation_fusion=True)
+    vars(model.decoder.layers[0].self_attention.linear_qkv.weight)["__fsdp_param__"] = True
+    with pytest.raises(ValueError, match="Megatron-FSDP"):
+        gpt.losses(model, gpt.batch())
 
 
 def test_every_refused_setting_exists_and_is_off_by_default(megatron):
