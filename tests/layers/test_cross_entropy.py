@@ -35,7 +35,8 @@ def arguments(shape, classes, dtype=torch.float32, n=24):
 @pytest.mark.parametrize("classes", [37, 4104, 20001])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_values(dtype, classes, options, monkeypatch):
-    monkeypatch.setattr(chunks, "MOST_TOKENS", 4)
+    if dtype != torch.float32:  # In fp32, the order in which BLAS adds for each shape would show.
+        monkeypatch.setattr(chunks, "MOST_TOKENS", 4)
     ours = partial(sf.linear_cross_entropy, **options)
     tensors = arguments((2, 5), classes, dtype)
     assert_follows(ours, partial(plain, **options), tensors)

@@ -7,7 +7,7 @@ import torch
 from support import TARGETS, PlannedCalls, compile_plan, meta
 
 import steadfuse as sf
-from steadfuse.ops.cross_entropy.planned import cross_entropy
+from steadfuse.ops.cross_entropy.planned import cross_entropy, scaled
 from steadfuse.ops.linear import ops as linear
 from steadfuse.ops.quant.recipes import NAMED
 from steadfuse.runtime.platform import H100
@@ -42,6 +42,7 @@ CALLS = {
         meta(99, 512).requires_grad_(), activation=sf.SwiGLU(interleave=1)
     ),
     "loss": loss,
+    "scaling": lambda: scaled(meta(9, 999).float(), meta().float(), torch.bfloat16),
 }
 
 

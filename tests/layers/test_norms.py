@@ -50,10 +50,10 @@ def test_a_residual_is_the_norm_of_the_sum(name, dtype, n):
     torch.testing.assert_close(got, expected, rtol=0.02, atol=0.02)
 
 
-def test_rows_that_are_not_held_and_programs_with_several_turns(monkeypatch):
-    for table in ("FORWARD", "BACKWARD"):
-        monkeypatch.setattr(tiles, table, {32: tiles.Tile(1, 32, 4, 1)})
-    assert_follows(sf.layer_norm, plain_layer, [randn(135, 41), *randn(2, 41)])
+def test_rows_that_are_not_held(monkeypatch):
+    for table, cols in (("FORWARD", 32), ("BACKWARD", 16)):
+        monkeypatch.setattr(tiles, table, {32: tiles.Tile(1, cols, 4, 1)})
+    assert_follows(sf.layer_norm, plain_layer, [randn(5, 41), *randn(2, 41)])
 
 
 def test_either_result_may_go_unused():

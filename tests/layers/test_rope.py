@@ -62,6 +62,20 @@ def test_each_packed_sequence_starts_at_zero(lengths):
     torch.testing.assert_close(results(packed, [x]), results(each, [x]))
 
 
+@pytest.mark.parametrize("d", [32, 12])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_tables_with_an_entry_for_each_feature(interleaved, d):
+    cos, sin = tables(7, d)
+
+    def by_rotated_halves(x):
+        pairs, dim = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+        a, b = x.unflatten(-1, pairs).unbind(dim)
+        return x * cos[:, None] + torch.stack([-b, a], dim).flatten(-2) * sin[:, None]
+
+    ours = partial(sf.rope, cos=cos, sin=sin, interleaved=interleaved, per_feature=True)
+    assert_follows(ours, by_rotated_halves, [randn(2, 7, 3, d)])
+
+
 def test_a_position_past_the_table_is_nan():
     starts = torch.tensor([0, 6], device=DEVICE)
     y = sf.rope(randn(6, 1, 16), *tables(4, 8), layout="thd", cu_seqlens=starts)
@@ -71,7 +85,7 @@ def test_a_position_past_the_table_is_nan():
 @pytest.mark.parametrize(
     ("table", "options", "message"),
     [
-        ((5, 16), {}, "pass the first half"),
+        ((5, 16), {}, "pass per_feature=True"),
         ((4, 8), {}, "cover 5 positions"),
         ((3, 5, 8), {}, r"\[2, positions, pairs\]"),
         ((5, 8), dict(layout="thd"), "x must be thd"),

@@ -42,7 +42,7 @@ def _plain_rms(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _plain_quantized(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    y = _plain_rms(x, weight).float()
+    y = _plain_rms(x.float(), weight.float())
     scale = y.abs().max() / 448
     return (y / scale).to(torch.float8_e4m3fn), scale
 
@@ -138,7 +138,7 @@ def cases(device: torch.device) -> Iterator[Case]:
 
     on_gpu = device.type == "cuda"
     sizes = [(32768, 4096), (1048576, 128), (40001, 2880), (8192, 12288), (512, 1024)]
-    for i, (rows, n) in enumerate(sizes if on_gpu else [(24, 32)]):
+    for i, (rows, n) in enumerate(sizes if on_gpu else [(16, 32)]):
         moved = {"rms_norm": (4, 6), "layer_norm": (4, 6)}
         moved |= {} if i else {"rms_norm residual": (8, 8), "rms_norm to FP8": (5, 0)}
         for name, (forward, backward) in moved.items():

@@ -37,8 +37,9 @@ _RATE = 1e-12  # The work is the same, and every contender finds the same weight
 
 def cases(device: torch.device) -> Iterator[Case]:
     models = MODELS if device.type == "cuda" else {"Llama": ("llama", _TINY, (2, 40))}
-    for name, form in models.items() if importlib.util.find_spec("transformers") else ():
-        yield Case("{} {} x {}".format(name, *form[2]), partial(_work, *form, device))
+    for name in models if importlib.util.find_spec("transformers") else ():
+        kind, options, batch = models[name]
+        yield Case(f"{name} {batch[0]} x {batch[1]}", partial(_work, kind, options, batch, device))
 
 
 def _work(kind: str, options: dict[str, Any], batch: tuple[int, int], device: torch.device) -> Work:
@@ -113,7 +114,7 @@ def _work(kind: str, options: dict[str, Any], batch: tuple[int, int], device: to
     def error(result: Any) -> float:
         if not expected:
             expected.append(step(original)()[1])
-        return max(float((result[1] / expected[0] - 1).abs().max()) - result[0], 0)  # type: ignore[no-any-return]
+        return max(float((result[1] / expected[0] - 1).abs().max()) - result[0], 0)
 
     contenders: dict[str, Contender] = {OURS: partial(ours, None)}
     contenders |= {f"{OURS} {name}": partial(ours, name) for name in ("current", "delayed")}

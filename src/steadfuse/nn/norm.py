@@ -42,12 +42,14 @@ class _Norm(torch.nn.Module):
         tensors: list[Any] = [input, residual, self.weight, self.bias if centred else None]
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
         form = (eps, self.zero_centered_gamma, centred, recipe)
-        if rank == 1:
-            return normalise(tensors[0], tensors[1], tensors[2], tensors[3], *form)
-        if recipe is not None:
+        if rank > 1 and recipe is not None:
             raise ValueError(f"recipe needs a norm over one dimension, got {rank}")
-        x, residual, weight, bias = (t if t is None else t.flatten(-rank) for t in tensors)
+        if rank > 1:
+            tensors = [t if t is None else t.flatten(-rank) for t in tensors]
+        x, residual, weight, bias = tensors
         result = normalise(x, residual, weight, bias, *form)
+        if rank == 1:
+            return result
         return result.view(shape) if residual is None else tuple(t.view(shape) for t in result)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -55,7 +57,7 @@ class _Norm(torch.nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
 
-class RMSNorm(_Norm, torch.nn.RMSNorm):  # type: ignore[misc]
+class RMSNorm(_Norm, torch.nn.RMSNorm):
     """`sf.rms_norm` over the last dimensions. See docs/layers.md.
 
     Args:
@@ -80,7 +82,7 @@ class RMSNorm(_Norm, torch.nn.RMSNorm):  # type: ignore[misc]
         self._configure(zero_centered_gamma, sequence_parallel)
 
 
-class LayerNorm(_Norm, torch.nn.LayerNorm):  # type: ignore[misc]
+class LayerNorm(_Norm, torch.nn.LayerNorm):
     """`sf.layer_norm` over the last dimensions. The keywords are those of `RMSNorm`."""
 
     def __init__(

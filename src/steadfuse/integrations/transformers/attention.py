@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from steadfuse.integrations.transformers import call
 from steadfuse.ops.attention.ops import attention
 
 _CAUSAL, _WINDOW, _PACKED = (
@@ -52,7 +53,8 @@ class Band:
     @torch.compiler.disable
     def settle(self, shape: Any, starts: Tensor | None, positions: Tensor | None) -> None:
         """Looks for documents among the arguments that only a layer gets."""
-        if starts is None and positions is not None and positions.shape[1:] == shape[1:]:
+        given = call.current().positions  # Reading them waits for the GPU.
+        if starts is None and given and positions is not None and positions.shape[1:] == shape[1:]:
             starts = _starts((positions == 0).expand(shape))
             starts = starts if len(starts) > shape[0] + 1 else None
         if starts is not None:
@@ -95,7 +97,7 @@ def forward(
     scaling: float | None = None,
     s_aux: Tensor | None = None,
     **given: Any,
-) -> tuple[Tensor, None]:
+) -> Any:
     """From [batch, heads, tokens, d] to [batch, tokens, heads, d]."""
     if given.get("softcap") is not None:
         raise ValueError(f"steadfuse's attention has no softcap, got {given['softcap']}")

@@ -25,7 +25,6 @@ KNOWN = {
     ),
     "rotation": ("llama apply_rotary_pos_emb",),
     "rotation by half tables": ("gpt_oss apply_rotary_pos_emb",),
-    "angles": ("llama LlamaRotaryEmbedding.forward", "gpt_oss GptOssRotaryEmbedding.forward"),
     "gate": ("qwen3_moe Qwen3MoeExperts._apply_gate",),
     "clamped gate": ("gpt_oss GptOssExperts._apply_gate",),
 }

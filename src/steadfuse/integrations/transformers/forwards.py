@@ -41,22 +41,33 @@ def mlp(_: Any) -> Any:
 
 
 def _rotate(
-    doubled: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
-) -> tuple[Tensor, ...]:
-    """The heads are along `unsqueeze_dim`. In memory they follow the tokens, and they stay so."""
-    if doubled:
-        cos, sin = (table[..., : table.shape[-1] // 2] for table in (cos, sin))
-    dims = (unsqueeze_dim, 2)
-    return tuple([rope(x.transpose(*dims), cos, sin).transpose(*dims) for x in (q, k)])
+    theirs: Any,
+    per_feature: bool,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """In memory the heads follow the tokens, and they stay so."""
+    usual = q.dim() == 4 and cos.shape[1:] == (q.shape[2], q.shape[3] // (1 if per_feature else 2))
+    if args or kwargs or not usual or k.shape[2:] != q.shape[2:] or cos.requires_grad:
+        return theirs(q, k, cos, sin, *args, **kwargs)
+    if cos.stride(2) != 1:  # Once for all four passes
+        cos, sin = cos.contiguous(), sin.contiguous()
+    turned = [rope(x.transpose(1, 2), cos, sin, per_feature=per_feature) for x in (q, k)]
+    return turned[0].transpose(1, 2), turned[1].transpose(1, 2)
 
 
 def rotation_of(base: Any) -> Any:
     """Our twin of the rotation that the class's forward pass calls, if there is one."""
     function = function_of(base.forward)
     if function is not None and ROTATION in function.__code__.co_names:
-        for role, doubled in (("rotation", True), ("rotation by half tables", False)):
-            if is_known(function.__globals__.get(ROTATION), role):
-                return functools.partial(_rotate, doubled)
+        theirs = function.__globals__.get(ROTATION)
+        for role, per_feature in (("rotation", True), ("rotation by half tables", False)):
+            if is_known(theirs, role):
+                return functools.partial(_rotate, theirs, per_feature)
     return None
 
 

@@ -15,7 +15,7 @@ class DeferredLogits(Tensor):
     """`linear(*operands)`, and to autograd just that. The first op on it makes the values."""
 
     operands: Operands | None  # None once the values exist, since they may then be changed
-    _values: Tensor | None
+    _made: Tensor | None
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -23,16 +23,16 @@ class DeferredLogits(Tensor):
         x, weight, _ = operands
         shape = (*x.shape[:-1], len(weight))
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=x.device)
-        self.operands, self._values = operands, None
+        self.operands, self._made = operands, None
         return self
 
     def made(self) -> Tensor:
         if self.operands is not None:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                self._values = torch.nn.functional.linear(*self.operands).to(self.dtype)
+                self._made = torch.nn.functional.linear(*self.operands).to(self.dtype)
             self.operands = None
-        assert self._values is not None
-        return self._values
+        assert self._made is not None
+        return self._made
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.moe import ExpertsInterface
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from steadfuse.integrations.transformers import attention, experts, forwards, loss
+from steadfuse.integrations.transformers import attention, call, experts, forwards, loss
 from steadfuse.integrations.transformers.families import PROJECTION, is_known
 from steadfuse.integrations.transformers.report import Report
 from steadfuse.integrations.transformers.swaps import Maker, maker_of, swap
@@ -58,7 +58,7 @@ def _attention_obstacle(model: Any) -> str | None:
     return None
 
 
-def _maker_for(module: Any, angles_known: bool) -> Maker | None:
+def _maker_for(module: Any) -> Maker | None:
     kind = type(module)
     if "forward" in vars(module):  # As device_map leaves it. It would not call the class's.
         return None
@@ -68,7 +68,7 @@ def _maker_for(module: Any, angles_known: bool) -> Maker | None:
         return forwards.mlp
     if is_known(kind.forward, "layer"):
         return forwards.layer
-    return forwards.attention if angles_known and forwards.rotation_of(kind) else None
+    return forwards.attention if forwards.rotation_of(kind) else None
 
 
 def _set_recipe(module: Any, recipe: Recipe | None) -> None:
@@ -81,10 +81,8 @@ def _set_recipe(module: Any, recipe: Recipe | None) -> None:
 
 def _replace_in(model: Any, recipe: Recipe | None) -> None:
     modules = dict(model.named_modules())
-    angles = [type(m) for m in modules.values() if "Rotary" in type(m).__name__]
-    angles_known = bool(angles) and all(is_known(kind.forward, "angles") for kind in angles)
     for name, module in modules.items():
-        if maker_of(module) is None and (maker := _maker_for(module, angles_known)):
+        if maker_of(module) is None and (maker := _maker_for(module)):
             swap(module, maker)
         elif re.fullmatch(PROJECTION, name):
             _set_recipe(module, recipe)
@@ -100,7 +98,7 @@ def _replace_in(model: Any, recipe: Recipe | None) -> None:
     head = model.get_output_embeddings()
     usual = getattr(model, "_loss_function", LOSS_MAPPING.get(model.loss_type)) is ForCausalLMLoss
     if usual and type(head) is torch.nn.Linear and "forward" not in vars(model):
-        swap(model, loss.model)
+        swap(model, call.noting)
         swap(head, loss.head)
         model.loss_function = loss.causal_loss
 

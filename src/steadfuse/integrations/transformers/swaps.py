@@ -35,7 +35,8 @@ def maker_of(module: torch.nn.Module) -> Maker | None:
 
 def swap(module: torch.nn.Module, maker: Maker) -> None:
     if maker_of(module) is None:
-        module.__class__ = _subclass(type(module), maker)
+        base: Any = type(module)
+        module.__class__ = _subclass(base, maker)
 
 
 def rebound(function: Any, name: str, value: Any) -> Any:

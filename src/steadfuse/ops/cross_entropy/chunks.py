@@ -7,7 +7,7 @@ from torch import Tensor
 
 from steadfuse.ops.cross_entropy.planned import cross_entropy
 from steadfuse.ops.layout.planning import VECTOR
-from steadfuse.ops.linear.product import add_wide_product, wide_product
+from steadfuse.ops.linear.product import add_wide_product
 from steadfuse.runtime.plan import cdiv, round_up
 from steadfuse.runtime.registry import OPS
 
@@ -59,7 +59,7 @@ def _run(
         scale = None if factors is None else factors[part]
         loss[part] = cross_entropy(padded, target[part], scale, classes, ignored, smoothing)
         if needs[0]:
-            dx[part] = wide_product(logits, weight, torch.float32)
+            add_wide_product(dx[part], logits, weight, overwrite=True)
         if needs[1]:
             add_wide_product(dw, logits.T, rows, overwrite=start == 0)
         if needs[2]:

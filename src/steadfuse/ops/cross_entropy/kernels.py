@@ -58,3 +58,14 @@ def cross_entropy_kernel(
             gradient = tl.exp2((values - peak) * LOG2E) * per_mass - floor
             place = (target - (last - back)).to(tl.int32)
             tl.store(pointers, tl.where(cols == place, gradient - top, gradient), mask=inside)
+
+
+@triton.jit
+def scaled_kernel(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, factor_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    if (tl.program_id(0).to(tl.int64) + 1) * BLOCK <= n:  # Without a mask, it moves vectors.
+        tl.store(out_ptr + at, tl.load(x_ptr + at) * tl.load(factor_ptr))
+    else:
+        tl.store(out_ptr + at, tl.load(x_ptr + at, mask=at < n) * tl.load(factor_ptr), mask=at < n)

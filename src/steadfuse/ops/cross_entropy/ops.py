@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from steadfuse.ops.cross_entropy import chunks
+from steadfuse.ops.cross_entropy.planned import scaled
 from steadfuse.ops.grouped.checks import require, require_floats
 from steadfuse.ops.linear.accumulation import refuse_second_derivative
 from steadfuse.ops.linear.ops import as_rows, output_dtype
@@ -20,15 +21,9 @@ def _operands(x: Tensor, weight: Tensor, bias: Any, dtype: torch.dtype) -> tuple
 
 
 def _scaled(gradients: Any, factor: Tensor, dtypes: Any) -> tuple[Any, ...]:
-    """Each is scaled and rounded in one pass. A dtype of None is for one that is not needed."""
-
-    def scaled(gradient: Tensor, dtype: torch.dtype) -> Tensor:
-        if torch.compiler.is_compiling():
-            return (gradient * factor).to(dtype)
-        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
-
+    """A dtype of None is for one that is not needed."""
     pairs = zip(gradients, dtypes, strict=True)
-    return *[None if dtype is None else scaled(g, dtype) for g, dtype in pairs], *[None] * 4
+    return *[None if dtype is None else scaled(g, factor, dtype) for g, dtype in pairs], *[None] * 4
 
 
 class _Sum(torch.autograd.Function):

@@ -1,17 +1,18 @@
-"""The planned op that turns logits into their losses, and in place into their gradient."""
+"""The planned ops under the loss: from logits to losses and gradients, and the last scaling."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from steadfuse.ops.layout.planning import alignment
+from steadfuse.ops.layout.planning import alignment, contiguous
 from steadfuse.ops.quant.planning import matrix
-from steadfuse.runtime.plan import Output, Plan, TensorMeta
+from steadfuse.runtime.plan import Output, Plan, TensorMeta, cdiv
 from steadfuse.runtime.registry import OPS
 
-TILE = (16384, 16)  # Logits, warps
-_SHORT = (2048, 4)
+TILE = (4096, 8)  # Logits, warps
+_BLOCK = 2048
 
 
 def _launches(
@@ -25,7 +26,7 @@ def _launches(
 ) -> None:
     from steadfuse.ops.cross_entropy.kernels import cross_entropy_kernel
 
-    cols, warps = TILE if logits.shape[1] > TILE[0] else _SHORT
+    cols, warps = TILE
     plan.launch(
         cross_entropy_kernel,
         logits.shape[:1],
@@ -64,4 +65,20 @@ cross_entropy = OPS.planned(
     launches=_launches,
     reference=_reference,
     keyed=["classes"],
+)
+
+
+def _scaling(plan: Plan, x: TensorMeta, factor: TensorMeta, _: torch.dtype) -> None:
+    from steadfuse.ops.cross_entropy.kernels import scaled_kernel
+
+    n, args = math.prod(x.shape), dict(x_ptr=contiguous(plan, x), factor_ptr=factor, BLOCK=_BLOCK)
+    plan.launch(scaled_kernel, (cdiv(n, _BLOCK),), out_ptr=plan.outputs[0], n=n, **args)
+
+
+# PyTorch takes two passes for this, or one that is three times as slow.
+scaled = OPS.planned(
+    "_cross_entropy_scaled(Tensor x, Tensor factor, ScalarType dtype) -> Tensor",
+    outputs=lambda x, _, dtype: [Output(x.shape, dtype)],
+    launches=_scaling,
+    reference=lambda x, factor, _: x * factor,
 )

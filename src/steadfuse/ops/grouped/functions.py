@@ -21,6 +21,12 @@ def _kept(x: tuple[Any, Any], x_usages: Usages, weight: Usages) -> Kept:
     return Kept(*x, x_usages.amax, *weight.columnwise, weight.amax)
 
 
+def _release_saved(ctx: Any) -> None:
+    """Unless the graph is retained, a saved tensor is then freed with its last name."""
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
+
+
 def _wants_weight(ctx: Any, stage: Stage, needed: bool, position: int) -> bool:
     return needed and (not stage.settings.accumulate or is_asked_for(ctx, position))
 
@@ -137,6 +143,8 @@ class Experts(torch.autograd.Function):
         saved = ctx.saved_tensors
         kept1, kept2 = Kept(*saved[:_KEPT]), Kept(*saved[_KEPT : 2 * _KEPT])
         z, b2, scale, splits, tokens, rows = saved[2 * _KEPT :]
+        del saved
+        _release_saved(ctx)
         need_x, need_w1, need_w2, need_b1, need_b2, need_scale = ctx.needs
         first, second = ctx.stages
         need_w1 = _wants_weight(ctx, first, need_w1, 1)
@@ -158,12 +166,13 @@ class Experts(torch.autograd.Function):
         measure = first.measures(GRADIENT)
         dz, h, sums, amax = planned.gate_gradient(*p, *ctx.gate, z, need_w2, need_scale, measure)
         if need_w2:
-            recomputed = Kept(h, None, kept2.x_amax, None, None, None)
-            dw2 = second.weight_gradient(dyq, recomputed, None, splits, z.shape[0])
+            kept2 = Kept(h, None, kept2.x_amax, None, None, None)
+            dw2 = second.weight_gradient(dyq, kept2, None, splits, z.shape[0])
         if need_scale:
             with_bias = ctx.scale_bias and b2 is not None
             ds = (sums + _row_dots(sorted_dy, b2, splits) if with_bias else sums).to(scale.dtype)
-        del dyq, p, h, source, sorted_dy
+        pairs, width = z.shape
+        del dyq, p, h, source, sorted_dy, z, kept2
 
         if need_b1:
             db1 = bias_gradient(dz, None, splits, ctx.b1_dtype)
@@ -171,10 +180,13 @@ class Experts(torch.autograd.Function):
             known = (first.history(), amax if measure else None)
             dzq = first.usages(GRADIENT, dz, splits, None, *known, (need_x, need_w1))
             dzq = first.recorded(dzq, kept1)
+        del dz
         if need_x:
-            p = first.backward_product(dzq, kept1, splits, ctx.hidden, z.shape[1], None)
+            p = first.backward_product(dzq, kept1, splits, ctx.hidden, width, None)
             dx = planned.product(*p, tokens is None)
             dx = dx if tokens is None else combine(dx, rows)
+            del p
         if need_w1:
-            dw1 = first.weight_gradient(dzq, kept1, routing, splits, z.shape[0])
+            kept1 = Kept(kept1.x, kept1.x_scales, kept1.x_amax, None, None, None)
+            dw1 = first.weight_gradient(dzq, kept1, routing, splits, pairs)
         return dx, dw1, dw2, db1, db2, ds, *[None] * 9

@@ -196,7 +196,7 @@ def linear(
     training, usages = torch.is_grad_enabled(), None
     if isinstance(x, CastInput):
         _check_cast(x, settings, training and weight.requires_grad)
-        x, usages = x.source, x.usages
+        usages, x = x.usages, x.source
     dtype, rows = output_dtype(x, weight), as_rows(x)
     if not settings.casts:
         y = accumulation.AccumulatingLinear.apply(rows, weight, bias, dtype, settings.overwrite)

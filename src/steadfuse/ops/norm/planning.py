@@ -34,10 +34,8 @@ def _forward(plan: Plan, norm: Norm, y: Any, results: list[TensorMeta], amax: An
     inputs = [as_matrix(plan, x) for x in (norm.x, norm.residual) if x]
     total = norm.residual and as_matrix(plan, results[0])
     (rows, cols), stats = inputs[0].shape, _columns(results[1 : 3 if norm.centred else 2])
-    parameters, tile = (
-        _parameters(plan, norm.offset, norm.weight, norm.bias),
-        tiles.choose(tiles.FORWARD, cols),
-    )
+    parameters = _parameters(plan, norm.offset, norm.weight, norm.bias)
+    tile, _ = tiles.choose(tiles.FORWARD, cols)
     plan.launch(
         norm_fwd_kernel,
         (cdiv(rows, tile.rows),),
@@ -64,11 +62,11 @@ def forward(plan: Plan, *args: Any) -> None:
 def cast_forward(plan: Plan, *args: Any) -> None:
     """The first kernel finds the statistics and y's amax, and the cast normalises as it reads."""
     columnwise, cast = args[FIELDS], Cast(*args[FIELDS + 1 :])
-    amax = plan.scratch((1,), torch.float32) if cast.kind == TENSOR else None
+    amax = plan.outputs[4] if cast.kind == TENSOR else None
     if amax:
         clear(plan, [amax])
     x, norm = _forward(plan, Norm(*args[:FIELDS]), None, plan.outputs[7:], amax)
-    quantize(plan, x, None, amax, None, True, columnwise, False, *cast, norm=norm)
+    quantize(plan, x, None, None, None, True, columnwise, False, *cast, norm=norm)
 
 
 def backward(
@@ -86,27 +84,27 @@ def backward(
 
     x, dy, d_total = (t and as_matrix(plan, t) for t in (x, dy, d_total))
     (rows, cols), stats = x.shape, [scales, means] if means else [scales]
-    tile, align = tiles.choose(tiles.BACKWARD, cols), alignment(x, dy, d_total)
+    (tile, chunks), align = tiles.choose(tiles.BACKWARD, cols), alignment(x, dy, d_total)
+    held = chunks * tile.cols
     shared = dict(x=matrix(x), dy=matrix(dy), stats=_columns(stats), COLS=tile.cols, ALIGN=align)
     shared |= dict(parameters=_parameters(plan, offset, weight, None), row_sums=None)
-    if cols > tile.cols:
+    if cols > held:
         shared["row_sums"] = _columns([plan.scratch((rows,), torch.float32) for _ in stats])
         plan.launch(norm_sums_kernel, (rows,), **shared, num_warps=tile.warps)
 
     programs = min(cdiv(rows, tile.rows), tile.resident * plan.gpu.multiprocessors)
     wanted = [out if out.dtype.is_floating_point else None for out in plan.outputs[1:]]
     d_weight, d_bias = (out and plan.scratch((programs, cols), torch.float32) for out in wanted)
-    dense = (
-        align > 1 and cols <= tile.cols and all(t.strides[0] == cols for t in (x, dy, d_total) if t)
-    )
+    dense = align > 1 and cols <= held and all(t.strides[0] == cols for t in (x, dy, d_total) if t)
     plan.launch(
         norm_bwd_kernel,
-        (programs, cdiv(cols, tile.cols)),
+        (programs, cdiv(cols, held)),
         d_total=d_total and matrix(d_total),
         dx=matrix(as_matrix(plan, plan.outputs[0])),
         d_weight=d_weight and matrix(d_weight),
         d_bias=d_bias and matrix(d_bias),
         ROWS=tile.rows,
+        CHUNKS=chunks,
         AHEAD=tile.ahead if dense and can_prefetch(plan.gpu) else 0,
         num_warps=tile.warps,
         **shared,

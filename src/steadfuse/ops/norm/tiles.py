@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from steadfuse.runtime.plan import next_power_of_2
+from steadfuse.runtime.plan import cdiv, next_power_of_2
 
 
 class Tile(NamedTuple):
@@ -13,34 +13,35 @@ class Tile(NamedTuple):
     ahead: int = 0  # and the turns by which they prefetch
 
 
-# By the columns. A longer row than the last is read more than once.
+# By the longest row that each is for. A row that is longer than all is read more than once.
 FORWARD = {
-    128: Tile(16, 128, 4),
-    256: Tile(8, 256, 4),
-    512: Tile(4, 512, 4),
-    1024: Tile(2, 1024, 4),
-    2048: Tile(1, 2048, 4),
-    4096: Tile(1, 4096, 8),
+    128: Tile(32, 128, 4),
+    256: Tile(16, 256, 4),
+    512: Tile(8, 512, 4),
+    1024: Tile(1, 1024, 2),
+    2048: Tile(1, 2048, 2),
+    4096: Tile(1, 4096, 4),
     8192: Tile(1, 8192, 8),
-    16384: Tile(1, 16384, 16),
+    16384: Tile(1, 16384, 8),
 }
 BACKWARD = {
-    128: Tile(16, 128, 4, 4, 1),
-    256: Tile(8, 256, 4, 4, 1),
-    512: Tile(4, 512, 4, 4, 1),
-    1024: Tile(2, 1024, 4, 4, 1),
-    2048: Tile(1, 2048, 4, 4, 1),
-    4096: Tile(1, 4096, 8, 2, 1),
-    8192: Tile(1, 8192, 16, 1, 1),
-    16384: Tile(1, 16384, 16, 1, 1),
+    128: Tile(16, 128, 8, 4, 0),
+    256: Tile(8, 256, 8, 4, 0),
+    512: Tile(4, 512, 8, 4, 0),
+    1024: Tile(1, 1024, 4, 8, 2),
+    2048: Tile(1, 1024, 4, 4, 2),
+    3072: Tile(1, 1024, 4, 3, 2),
+    4096: Tile(1, 2048, 8, 2, 2),
+    6144: Tile(1, 2048, 8, 2, 1),
+    8192: Tile(1, 4096, 16, 1, 1),
+    16384: Tile(1, 4096, 16, 1, 0),
 }
 
 
-def choose(table: dict[int, Tile], cols: int) -> Tile:
-    width = max(16, next_power_of_2(cols))
-    tile = table[min(max(width, min(table)), max(table))]
-    return (
-        tile._replace(rows=tile.rows * tile.cols // width, cols=width)
-        if width < tile.cols
-        else tile
-    )
+def choose(table: dict[int, Tile], cols: int) -> tuple[Tile, int]:
+    """The tile, and how many of them side by side a program holds."""
+    longest = next((n for n in table if cols <= n), max(table))
+    tile, width = table[longest], max(16, next_power_of_2(cols))
+    if width < tile.cols:
+        tile = tile._replace(rows=tile.rows * tile.cols // width, cols=width)
+    return tile, cdiv(min(cols, longest), tile.cols) or 1

@@ -87,17 +87,12 @@ def group_table(
 
 
 def _measure(
-    plan: Plan, source: Any, norm: Any, table: Any, given: Any, inverses: list[Any], cast: Cast
-) -> list[Any]:
-    """Fills the `inverses` of each usage that has any, and returns their scales."""
+    plan: Plan, source: Any, norm: Any, table: Any, given: Any, amaxes: list[Any], cast: Cast
+) -> None:
+    """Fills the `amaxes` of each usage that has any."""
     from steadfuse.ops.quant.kernels import measure
 
     x, rows, cols = source[:3]
-
-    def twins() -> list[Any]:
-        return [i and plan.scratch(i.shape, i.dtype, i.strides) for i in inverses]
-
-    amaxes, scales = [plan.outputs[4], None] if cast.kind == TENSOR else twins(), twins()
     clear(plan, [amax for amax in amaxes if amax])
     rows = table.shape[0] * CHUNK if table else rows
     n_tiles, walk = _cover(rows, cols, tiles.MEASURES[cast.kind])
@@ -117,18 +112,29 @@ def _measure(
         **walk,
         **_reading_in_runs(x, tiles.MEASURES[cast.kind]),
     )
+
+
+def _row_scales(
+    plan: Plan, source: Any, norm: Any, table: Any, inverses: list[Any], cast: Cast
+) -> list[Any]:
+    """Fills the `inverses` of each usage that has any, and returns their scales."""
+    from steadfuse.ops.quant.kernels import measure
+
+    amaxes, scales = (
+        [i and plan.scratch(i.shape, i.dtype, i.strides) for i in inverses] for _ in range(2)
+    )
+    _measure(plan, source, norm, table, None, amaxes, cast)
     triples = zip(amaxes, scales, inverses, strict=True)
     jobs = tuple((*job, math.prod(job[0].shape)) for job in triples if job[0])
     plan.launch(
         measure.derive_kernel,
         (cdiv(max(job[3] for job in jobs), _FLAT),),
         jobs=jobs,
-        given_ptr=given,
-        rule=cast.rule(x.dtype),
+        rule=cast.rule(source[0].dtype),
         POWER_OF_2=cast.power_of_2,
         BLOCK=_FLAT,
     )
-    return [scales[0], scales[0]] if cast.kind == TENSOR else scales
+    return scales
 
 
 def quantize(
@@ -143,7 +149,8 @@ def quantize(
     *settings: Any,
     norm: Any = None,
 ) -> None:
-    """Fills the plan's first outputs. `norm` is as the kernels' `read` takes it."""
+    """Fills the plan's first outputs. `norm` is as the kernels' `read` takes it, and with it a
+    tensor's amax is there already."""
     from steadfuse.ops.quant.kernels import quantize as kernels
 
     require_fp8(plan.gpu)
@@ -163,9 +170,11 @@ def quantize(
     if kind == ROW and not down and 0 < cols <= tiles.LONGEST_HELD_ROW:
         tile = tiles.held_rows(cols)
         kind, width = BLOCK, tile.cols
-    elif kind in (TENSOR, ROW):
-        measured = [i if i.dtype == torch.float32 else None for i in scales]
-        scales = _measure(plan, source, norm, table, given, measured, cast)
+    elif kind == ROW:
+        wanted = [inverses if rowwise else None, turned_inverses if columnwise else None]
+        scales = _row_scales(plan, source, norm, table, wanted, cast)
+    elif kind == TENSOR and norm is None:
+        _measure(plan, source, None, table, given, [amax, None], cast)
 
     sums = (
         plan.scratch((cdiv(rows, tile.rows), x.shape[1]), torch.float32) if bias_gradient else None
@@ -173,13 +182,14 @@ def quantize(
     n_tiles, walk = _cover(rows, cols, tile)
     plan.launch(
         kernels.quantize_kernel,
-        (n_tiles,),
+        (max(n_tiles, 1) if kind == TENSOR else n_tiles,),
         x=source,
         norm=norm,
         rowwise=(matrix(data), matrix(scales[0])) if rowwise else None,
         columnwise=(matrix(turned_data), matrix(scales[1])) if columnwise else None,
         sums=sums and matrix(sums),
-        amax_ptr=given and amax,
+        whole=(amax, inverses, amax.shape[0]) if kind == TENSOR else None,
+        given_ptr=given,
         ahead=None if index else _ahead(plan, x, tile, n_tiles),
         table_ptr=table,
         rule=cast.rule(x.dtype),

@@ -20,38 +20,60 @@ def _position(token: tl.tensor, starts: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _angles(
-    table: tl.tuple,
-    batch: tl.tensor,
-    position: tl.tensor,
-    pairs: tl.tensor,
-    inside: tl.tensor,
-    ALIGN: tl.constexpr,
-) -> tl.tensor:
-    """A table is (pointer, strides). Where it ends, a result is NaN."""
-    ptr, strides = table
-    start = batch.to(tl.int64) * strides[0] + position.to(tl.int64) * strides[1]
-    ptr += start // ALIGN * ALIGN + (pairs * strides[2] if ALIGN == 1 else pairs)
-    return tl.load(ptr, mask=inside, other=float("nan")).to(tl.float32)
+def _pairs(
+    ptr: tl.tensor,
+    step: tl.tensor,
+    n_pairs: tl.tensor,
+    real: tl.tensor,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    DOUBLE: tl.constexpr,
+) -> tl.tuple:
+    """The first and the second of each, in fp32 and NaN where not `real`. Unless DOUBLE, a pair has
+    one value for both."""
+    WIDTH: tl.constexpr = 2 * PAIRS if INTERLEAVED and DOUBLE else PAIRS
+    at = tl.arange(0, WIDTH)[None, :]
+    inside = real & (at < n_pairs * (WIDTH // PAIRS))
+    ptr += at.to(tl.int64) * step
+    a = tl.load(ptr, mask=inside, other=float("nan")).to(tl.float32)
+    if not DOUBLE:
+        b = a
+    elif INTERLEAVED:
+        a, b = a.reshape(a.shape[0], PAIRS, 2).split()
+    else:
+        b = tl.load(ptr + tl.cast(n_pairs, tl.int64) * step, mask=inside, other=float("nan")).to(
+            tl.float32
+        )
+    return a, b
+
+
+@triton.jit
+def _row(tensor: tl.tuple, index: tl.tuple, ALIGN: tl.constexpr) -> tl.tuple:
+    """(pointer, step along it). `tensor` is (pointer, strides)."""
+    ptr, strides = tensor
+    start = index[0].to(tl.int64) * strides[0]
+    for i in tl.static_range(1, len(index)):
+        start += index[i].to(tl.int64) * strides[i]
+    return ptr + start // ALIGN * ALIGN, strides[len(index)] if ALIGN == 1 else 1
 
 
 @triton.jit
 def rope_kernel(
     out_ptr: tl.tensor,
-    x_ptr: tl.tensor,
+    x: tl.tuple,
     cos: tl.tuple,
     sin: tl.tuple,
     starts: tl.tuple,
-    strides: tl.tuple,
     dims: tl.tuple,
     n_rows: tl.tensor,
     width: tl.tensor,
     n_pairs: tl.tensor,
     n_positions: tl.tensor,
-    sign: tl.tensor,
     BATCH: tl.constexpr,
     SEQUENCE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PER_FEATURE: tl.constexpr,
+    BACKWARD: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
@@ -63,41 +85,31 @@ def rope_kernel(
     rest, third = divide(rows, dims[1])
     first, second = divide(rest, dims[0])
     index, real = (first, second, third), rows < n_rows
-    start = first.to(tl.int64) * strides[0] + second.to(tl.int64) * strides[1]
-    x_ptr += (start + third.to(tl.int64) * strides[2]) // ALIGN * ALIGN
     width, n_pairs = width // ALIGN * ALIGN, n_pairs // ALIGN * ALIGN
-    out_ptr += rows.to(tl.int64) * width
-    step = strides[3] if ALIGN == 1 else 1
-
-    pairs = tl.arange(0, PAIRS)[None, :]
-    inside = real & (pairs < n_pairs)
-    if INTERLEAVED:
-        both = tl.arange(0, 2 * PAIRS)[None, :]
-        wanted = real & (both < 2 * n_pairs)
-        a, b = (
-            tl.load(x_ptr + both.to(tl.int64) * step, mask=wanted).reshape(ROWS, PAIRS, 2).split()
-        )
-    else:
-        a = tl.load(x_ptr + pairs.to(tl.int64) * step, mask=inside)
-        b = tl.load(x_ptr + (n_pairs + pairs).to(tl.int64) * step, mask=inside)
+    x_ptr, step = _row(x, index, ALIGN)
+    a, b = _pairs(x_ptr, step, n_pairs, real, PAIRS, INTERLEAVED, True)
 
     position = index[SEQUENCE]
     if starts is not None:
         position = _position(position, starts)
-    listed = inside & (position >= 0) & (position < n_positions)
-    c = _angles(cos, index[BATCH], position, pairs, listed, ALIGN)
-    s = _angles(sin, index[BATCH], position, pairs, listed, ALIGN) * sign
-    a, b = a.to(tl.float32), b.to(tl.float32)
-    a, b = (
-        (a * c - b * s).to(out_ptr.dtype.element_ty),
-        (b * c + a * s).to(out_ptr.dtype.element_ty),
-    )
+    listed = real & (position >= 0) & (position < n_positions)
+    c, s = _row(cos, (index[BATCH], position), ALIGN), _row(sin, (index[BATCH], position), ALIGN)
+    cos_a, cos_b = _pairs(c[0], c[1], n_pairs, listed, PAIRS, INTERLEAVED, PER_FEATURE)
+    sin_a, sin_b = _pairs(s[0], s[1], n_pairs, listed, PAIRS, INTERLEAVED, PER_FEATURE)
+    if BACKWARD:
+        sin_a, sin_b = -sin_b, -sin_a
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    a, b = (a * cos_a - b * sin_a).to(DTYPE), (b * cos_b + a * sin_b).to(DTYPE)
 
+    out_ptr += rows.to(tl.int64) * width
     if INTERLEAVED:
-        tl.store(out_ptr + both, tl.join(a, b).reshape(ROWS, 2 * PAIRS), mask=wanted)
+        both = tl.arange(0, 2 * PAIRS)[None, :]
+        turned = tl.join(a, b).reshape(ROWS, 2 * PAIRS)
+        tl.store(out_ptr + both, turned, mask=real & (both < 2 * n_pairs))
     else:
-        tl.store(out_ptr + pairs, a, mask=inside)
-        tl.store(out_ptr + n_pairs + pairs, b, mask=inside)
+        pairs = tl.arange(0, PAIRS)[None, :]
+        tl.store(out_ptr + pairs, a, mask=real & (pairs < n_pairs))
+        tl.store(out_ptr + n_pairs + pairs, b, mask=real & (pairs < n_pairs))
     if REST > 0:
         others = 2 * n_pairs + tl.arange(0, REST)[None, :]
         kept = real & (others < width)

@@ -22,7 +22,9 @@ def _outputs(
     starts: TensorLike | None,
     batch: int,
     sequence: int,
-    *_: Any,
+    interleaved: bool,
+    per_feature: bool,
+    backward: bool,
 ) -> list[Output]:
     shape, table = (1, *x.shape)[-4:], list(cos.shape)
     if list(sin.shape) != table:
@@ -32,10 +34,15 @@ def _outputs(
             f"cos must be [positions, pairs] or [{shape[batch]}, positions, pairs], "
             f"got shape {table}"
         )
-    if 2 * table[-1] > shape[3]:
+    if per_feature and (table[-1] % 2 or table[-1] > shape[3]):
+        raise ValueError(
+            f"with per_feature, cos needs an even number of entries up to {shape[3]}, "
+            f"got shape {table}"
+        )
+    if not per_feature and 2 * table[-1] > shape[3]:
         raise ValueError(
             f"cos needs one entry for each pair, so at most {shape[3] // 2} for heads of "
-            f"{shape[3]}, got shape {table}. If it has each twice, pass the first half"
+            f"{shape[3]}, got shape {table}. If it has one for each feature, pass per_feature=True"
         )
     if starts is None:
         if table[-2] < shape[sequence]:
@@ -51,16 +58,16 @@ def _save(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
     if args[1].requires_grad or args[2].requires_grad:
         raise ValueError("cos and sin get no gradient, so they must not require one")
     ctx.save_for_backward(*args[1:4])
-    ctx.form, ctx.sign = args[4:7], args[7]
+    ctx.form = (*args[4:8], not args[8])
 
 
 def _gradient(ctx: Any, dy: Tensor) -> Any:
-    return _rope(dy, *ctx.saved_tensors, *ctx.form, -ctx.sign), *[None] * 7
+    return _rope(dy, *ctx.saved_tensors, *ctx.form), *[None] * 8
 
 
 _rope = OPS.planned(
     "_rope(Tensor x, Tensor cos, Tensor sin, Tensor? cu_seqlens, int batch, int sequence, "
-    "bool interleaved, float sign) -> Tensor",
+    "bool interleaved, bool per_feature, bool backward) -> Tensor",
     outputs=_outputs,
     launches=planning.rope,
     reference=reference.rope,
@@ -76,6 +83,7 @@ def rope(
     *,
     layout: str = "bshd",
     interleaved: bool = False,
+    per_feature: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """Turns each pair (a, b) of features to (a cos - b sin, b cos + a sin). See docs/layers.md.
@@ -84,6 +92,7 @@ def rope(
         x: Queries or keys, in the `layout` "bshd", "sbhd", "bhsd" or "thd".
         cos, sin: [positions, pairs] or [batch, positions, pairs]. Further features pass through.
         interleaved: A pair is two neighbours. Otherwise it is features i and i + pairs.
+        per_feature: The tables have an entry for each feature that turns, as transformers' do.
         cu_seqlens: For "thd", where each sequence starts, and the last one ends.
     """
     for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
@@ -96,4 +105,5 @@ def rope(
             raise not_a_tensor("cu_seqlens", cu_seqlens)
         if layout != "thd":
             raise ValueError(f"cu_seqlens is for the layout 'thd', got {layout!r}")
-    return _rope(x, cos, sin, cu_seqlens, *_AXES[layout], bool(interleaved), 1.0)  # type: ignore[no-any-return]
+    form = (*_AXES[layout], bool(interleaved), bool(per_feature), False)
+    return _rope(x, cos, sin, cu_seqlens, *form)  # type: ignore[no-any-return]

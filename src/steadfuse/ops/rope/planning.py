@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from steadfuse.ops.layout.planning import alignment, divisor, untransposed
+from steadfuse.ops.layout.planning import VECTOR, alignment, divisor, untransposed
 from steadfuse.runtime.plan import Plan, TensorMeta, cdiv, next_power_of_2
 
 TILE = (1024, 4)  # Pairs, warps
@@ -23,12 +23,14 @@ def rope(
     batch: int,
     sequence: int,
     interleaved: bool,
-    sign: Any,
+    per_feature: bool,
+    backward: bool,
 ) -> None:
     from steadfuse.ops.rope.kernels import rope_kernel
 
-    x = untransposed(plan, x)
+    x, cos, sin = (untransposed(plan, tensor) for tensor in (x, cos, sin))
     (*dims, width), (n_positions, n_pairs) = (1, *x.shape)[-4:], cos.shape[-2:]
+    n_pairs //= 1 + per_feature
     pairs, rest, n_rows = next_power_of_2(n_pairs), width - 2 * n_pairs, math.prod(dims)
     rest = rest and next_power_of_2(rest)
     rows = max(1, TILE[0] // max(pairs, rest // 2))
@@ -37,23 +39,23 @@ def rope(
         rope_kernel,
         (cdiv(n_rows, rows),),
         out_ptr=plan.outputs[0],
-        x_ptr=x,
+        x=(x, (0, *x.strides)[-4:]),
         cos=_table(cos),
         sin=_table(sin),
         starts=starts and listing and (starts._replace(aligned=False), *listing),
-        strides=(0, *x.strides)[-4:],
         dims=tuple(map(divisor, dims[1:])),
         n_rows=n_rows,
         width=width,
         n_pairs=n_pairs,
         n_positions=n_positions,
-        sign=sign,
+        PER_FEATURE=per_feature,
+        BACKWARD=backward,
         BATCH=batch,
         SEQUENCE=sequence,
         INTERLEAVED=interleaved,
         ROWS=rows,
         PAIRS=pairs,
         REST=rest,
-        ALIGN=alignment(x, cos, sin),
+        ALIGN=alignment(x, cos, sin) if n_pairs % VECTOR == 0 else 1,
         num_warps=TILE[1],
     )

@@ -152,7 +152,7 @@ def inverse_scales(
 def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
     """Unless NARROW, Hopper's sums of FP8 products move into fp32 after each block."""
     if a.dtype.is_fp8() and not NARROW:
-        total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+        total += tl.dot(a, b)
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
     return total

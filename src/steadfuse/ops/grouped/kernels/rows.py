@@ -2,11 +2,11 @@
 
     PLAIN     out = product + bias * scale
     GATED     z = product + bias, and out = the activation of z
-    GRADIENT  the product is the activation's gradient: out = z's, h = the activation again, and
-              `sums` has each tile's part of the scale's
+    GRADIENT  x is the activation's gradient: out = z's, h = the activation again, and `sums` has
+              each tile's part of the scale's
 
-Without a weight, the ending runs by itself: GATED on z, and GRADIENT on x as the product. z has
-dense rows.
+GRADIENT has no weight and no product. GATED may have none either, and then reads z, which has dense
+rows.
 """
 
 import triton
@@ -23,7 +23,7 @@ from steadfuse.ops.grouped.kernels.operands import (
     view_of,
 )
 from steadfuse.ops.grouped.kernels.schedule import entry
-from steadfuse.ops.quant.kernels.cast import amax_of, infinity_as_nan
+from steadfuse.ops.quant.kernels.cast import infinity_as_nan
 from steadfuse.ops.quant.kernels.measure import raise_to
 from steadfuse.ops.swiglu.kernels import gate
 
@@ -94,8 +94,8 @@ def _rounded(parts: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _row_amax(block: tl.tensor) -> tl.tensor:
-    return amax_of(infinity_as_nan(block.to(tl.float32)), 1)
+def _sizes(block: tl.tensor) -> tl.tensor:
+    return tl.abs(infinity_as_nan(block.to(tl.float32)))
 
 
 @triton.jit
@@ -157,13 +157,11 @@ def rows_kernel(
         else:
             w_view = view_of(weight, ACROSS, STEP, TMA)
     if ENDING == GRADIENT:
-        out_views = _z_views(out, run, RUN, ROWS, PIECE, TMA_STORE)
+        out_views = _z_views(out, run, RUN, ROWS, PIECE, False)
     else:
         out_views = (view_of(out, ROWS, PIECE, TMA_STORE),)
     if z is not None:
-        z_views = _z_views(z, run, RUN, ROWS, PIECE, TMA_STORE and ENDING == GATED)
-    if h is not None:
-        h_view = view_of(h, ROWS, PIECE, TMA_STORE)
+        z_views = _z_views(z, run, RUN, ROWS, PIECE, TMA_STORE)
     DTYPE: tl.constexpr = out[0][0].dtype.element_ty
 
     for turn in tl.range(tl.program_id(0), tl.load(table_ptr), tl.num_programs(0), flatten=FLATTEN):
@@ -193,7 +191,7 @@ def rows_kernel(
         scale = 1.0
         if row_scale is not None:
             scale = load((row_scale,), (member, row, live, 0), ROWS, 1, 1).to(tl.float32)
-        total, amax = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+        total, amax = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, PIECE), tl.float32)
         for p in tl.static_range(COLS // PIECE):
             spot = (member, row, live, feature + p * PIECE)
             values: tl.tuple = ()
@@ -215,7 +213,7 @@ def rows_kernel(
                 store(out_views[0], spot, values[0], ALIGN)
             else:
                 z_spot = (member, row, live, gate.column_of(spot[3], run, RUN))
-                if ENDING == GRADIENT or weight is None:
+                if weight is None:
                     parts = _load_z(z_views, z_spot, ROWS, PIECE, ALIGN)
                 else:
                     parts = _rounded(values, DTYPE)  # As the backward pass will find them
@@ -229,22 +227,23 @@ def rows_kernel(
                 store(out_views[0], spot, active, ALIGN)
                 if amax_ptr is not None:
                     real = spot[3] + tl.arange(0, PIECE)[None, :] < out[0][2]
-                    amax = tl.maximum(amax, _row_amax(tl.where(real, active, 0.0)))
+                    amax = tl.maximum(amax, _sizes(tl.where(real, active, 0.0)))
             elif ENDING == GRADIENT:
                 d_gate, d_up, active = gate.gradients(values[0], parts, scale, glu, CLAMPED)
-                dz = gate.interleaved(_rounded((d_gate, d_up), DTYPE), RUN)
+                dz = _rounded((d_gate, d_up), DTYPE)
+                if amax_ptr is not None:
+                    amax = tl.maximum(amax, tl.maximum(_sizes(dz[0]), _sizes(dz[1])))
+                dz = gate.interleaved(dz, RUN)
                 for i in tl.static_range(len(dz)):
                     store(out_views[i], z_spot, dz[i], ALIGN)
-                    if amax_ptr is not None:
-                        amax = tl.maximum(amax, _row_amax(dz[i]))
                 if h is not None:
-                    store(h_view, spot, active * scale, ALIGN)
+                    store((h,), spot, active * scale, ALIGN)
                 total += tl.sum(values[0] * active, 1)
 
         rows = tl.arange(0, ROWS)
         if sums is not None:
             tl.store(sums[0] + tile[5].to(tl.int64) * sums[2] + row + rows, total, mask=rows < live)
         if amax_ptr is not None:
-            raise_to(amax_ptr + member, tl.max(tl.where(rows < live, amax, 0.0)), None)
+            raise_to(amax_ptr + member, tl.max(tl.where(rows[:, None] < live, amax, 0.0)), None)
     if ZERO_REST:
         _zero_rest(out, tl.load(table_ptr + 1), ALIGN)

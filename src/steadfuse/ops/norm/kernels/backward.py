@@ -37,12 +37,13 @@ def _read(
 
 
 @triton.jit
-def _row_sums(u: tl.tensor, g: tl.tensor, CENTRED: tl.constexpr) -> tl.tuple:
-    sums: tl.tuple = (tl.sum(g * u, 1, keep_dims=True),)
+def _row_sums(along: tl.tensor, level: tl.tensor, CENTRED: tl.constexpr) -> tl.tuple:
+    """Both in one reduction, which halves the barriers."""
     if CENTRED:
-        sums += (tl.sum(g, 1, keep_dims=True),)
+        along, level = tl.sum(tl.join(along, level), 1, keep_dims=True).split()
+        sums: tl.tuple = (along, level)
     else:
-        sums += (0.0,)
+        sums = (tl.sum(along, 1, keep_dims=True), 0.0)
     return sums
 
 
@@ -58,13 +59,13 @@ def norm_sums_kernel(
 ) -> None:
     """For a row that is too long to hold. `row_sums` has the form of the statistics."""
     row = tl.program_id(0).to(tl.int64)
-    along, level = tl.zeros((1, 1), tl.float32), tl.zeros((1, 1), tl.float32)
+    along, level = tl.zeros((1, COLS), tl.float32), tl.zeros((1, COLS), tl.float32)
     for column in range(0, x[2], COLS):
         u, _, g, _scale = _read(x, dy, stats, parameters, (row, column), 1, COLS, ALIGN)
-        sums = _row_sums(u, g, len(stats) == 2)
-        along, level = along + sums[0], level + sums[1]
+        along, level = along + g * u, level + g
+    sums = _row_sums(along, level, len(stats) == 2)
     for i in tl.static_range(len(stats)):
-        store_tile(row_sums[i], (row, 0), (along, level)[i], 1)
+        store_tile(row_sums[i], (row, 0), sums[i], 1)
 
 
 @triton.jit
@@ -87,13 +88,16 @@ def norm_bwd_kernel(
     d_bias: tl.tuple,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    CHUNKS: tl.constexpr,
     ALIGN: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """`d_weight` and `d_bias` get a row from each program. It prefetches AHEAD turns."""
-    program, column = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * COLS
-    step = tl.num_programs(0) * ROWS
-    for_weight, for_bias = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
+    """A program holds CHUNKS times COLS of a row, so that its length need not be near a power of
+    two. It prefetches AHEAD turns. `d_weight` and `d_bias` get a row from each program."""
+    program, first = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * (CHUNKS * COLS)
+    step, zeros = tl.num_programs(0) * ROWS, tl.zeros((ROWS, COLS), tl.float32)
+    share = 1 / tl.cast(x[2], tl.float32)
+    for_weight, for_bias = (zeros,) * CHUNKS, (zeros,) * CHUNKS
     for turn in range(tl.cdiv(x[1] - program * ROWS, step)):
         row = program * ROWS + turn * step.to(tl.int64)
         if AHEAD > 0:
@@ -101,20 +105,32 @@ def norm_bwd_kernel(
             _prefetch(dy, row + step * AHEAD, ROWS)
             if d_total is not None:
                 _prefetch(d_total, row + step * AHEAD, ROWS)
-        u, gradient, g, scale = _read(x, dy, stats, parameters, (row, column), ROWS, COLS, ALIGN)
-        if d_total is not None:
-            passed = load_tile(d_total, (row, column), ROWS, COLS, ALIGN)
-        for_weight += gradient * u
-        for_bias += gradient
+        held: tl.tuple = ()
+        weights: tl.tuple = ()
+        biases: tl.tuple = ()
+        along, level = zeros, zeros
+        for i in tl.static_range(CHUNKS):
+            corner = (row, first + i * COLS)
+            u, gradient, g, scale = _read(x, dy, stats, parameters, corner, ROWS, COLS, ALIGN)
+            along, level = along + g * u, level + g
+            held += ((u, g),)
+            weights += (for_weight[i] + gradient * u,)
+            biases += (for_bias[i] + gradient,)
+        for_weight, for_bias = weights, biases
         if row_sums is None:
-            along, level = _row_sums(u, g, len(stats) == 2)
+            sums = _row_sums(along, level, len(stats) == 2)
         else:
-            level, along = statistics(row_sums, row, ROWS, 1)
-        result = (g - u * (along / x[2]) - level / tl.cast(x[2], tl.float32)) * scale
-        if d_total is not None:
-            result += passed.to(tl.float32)
-        store_tile(dx, (row, column), result, ALIGN)
-    if d_weight is not None:
-        store_tile(d_weight, (program, column), tl.sum(for_weight, 0, keep_dims=True), ALIGN)
-    if d_bias is not None:
-        store_tile(d_bias, (program, column), tl.sum(for_bias, 0, keep_dims=True), ALIGN)
+            mean, product = statistics(row_sums, row, ROWS, 1)
+            sums = (product, mean)
+        for i in tl.static_range(CHUNKS):
+            corner = (row, first + i * COLS)
+            result = (held[i][1] - held[i][0] * (sums[0] * share) - sums[1] * share) * scale
+            if d_total is not None:
+                result += load_tile(d_total, corner, ROWS, COLS, ALIGN).to(tl.float32)
+            store_tile(dx, corner, result, ALIGN)
+    for i in tl.static_range(CHUNKS):
+        place = (program, first + i * COLS)
+        if d_weight is not None:
+            store_tile(d_weight, place, tl.sum(for_weight[i], 0, keep_dims=True), ALIGN)
+        if d_bias is not None:
+            store_tile(d_bias, place, tl.sum(for_bias[i], 0, keep_dims=True), ALIGN)

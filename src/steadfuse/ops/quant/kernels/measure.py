@@ -104,20 +104,46 @@ def measure_kernel(
 
 @triton.jit
 def derive_kernel(
-    jobs: tl.tuple,
-    given_ptr: tl.tensor,
-    rule: tl.tuple,
-    POWER_OF_2: tl.constexpr,
-    BLOCK: tl.constexpr,
+    jobs: tl.tuple, rule: tl.tuple, POWER_OF_2: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """A job is (amaxes, scales, inverses, size). A positive amax that is given wins."""
+    """The scales of rows. A job is (amaxes, scales, inverses, size)."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     for i in tl.static_range(len(jobs)):
         inside = at < jobs[i][3]
-        amax = tl.load(jobs[i][0] + at, mask=inside)
-        if given_ptr is not None:
-            given = tl.load(given_ptr + at, mask=inside)
-            amax = tl.where(given > 0, given, amax)
-        scale, inverse = scale_for(amax, rule, POWER_OF_2)
+        scale, inverse = scale_for(tl.load(jobs[i][0] + at, mask=inside), rule, POWER_OF_2)
         tl.store(jobs[i][1] + at, scale, mask=inside)
         tl.store(jobs[i][2] + at, inverse, mask=inside)
+
+
+@triton.jit
+def _scale_of(
+    amax_ptr: tl.tensor,
+    given_ptr: tl.tensor,
+    member: tl.tensor,
+    rule: tl.tuple,
+    POWER_OF_2: tl.constexpr,
+) -> tl.tuple:
+    """A positive amax that is given wins."""
+    amax = tl.load(amax_ptr + member)
+    if given_ptr is not None:
+        given = tl.load(given_ptr + member)
+        amax = tl.where(given > 0, given, amax)
+    return scale_for(amax, rule, POWER_OF_2)
+
+
+@triton.jit
+def tensor_scale(
+    whole: tl.tuple,
+    given_ptr: tl.tensor,
+    member: tl.tensor,
+    rule: tl.tuple,
+    POWER_OF_2: tl.constexpr,
+) -> tl.tensor:
+    """`whole` is (amaxes, inverses, members). The first program writes the inverses, since an empty
+    member has no tile."""
+    if tl.program_id(0) == 0:
+        for first in range(0, whole[2], 128):
+            members = tl.minimum(first + tl.arange(0, 128), whole[2] - 1)
+            inverse = _scale_of(whole[0], given_ptr, members, rule, POWER_OF_2)[1]
+            tl.store(whole[1] + members, inverse)
+    return _scale_of(whole[0], given_ptr, member, rule, POWER_OF_2)[0]

@@ -5,11 +5,12 @@ import triton.language as tl
 
 from steadfuse.ops.layout.kernels import prefetch_bytes
 from steadfuse.ops.quant.kernels import cast
-from steadfuse.ops.quant.kernels.measure import raise_to, read
+from steadfuse.ops.quant.kernels.measure import raise_to, read, tensor_scale
 from steadfuse.ops.quant.kernels.places import (
     MX,
     ROW,
     SQUARE,
+    TENSOR,
     data_window,
     dealt,
     locate,
@@ -32,6 +33,7 @@ def _in_fours(x: tl.tensor) -> tl.tensor:
 def write_usage(
     x: tl.tensor,
     usage: tl.tuple,
+    scale: tl.tensor,
     place: tl.tuple,
     rule: tl.tuple,
     COLUMNWISE: tl.constexpr,
@@ -44,7 +46,7 @@ def write_usage(
 ) -> None:
     """Casts and stores a tile of one usage, which is (values, scales).
 
-    The scales of a TENSOR or a ROW are read. Those of blocks are worked out, and written.
+    A TENSOR's scale is given, and a ROW's is read. Those of blocks are worked out, and written.
     """
     data, scales = usage
     FP8: tl.constexpr = data[0].dtype.element_ty
@@ -53,7 +55,9 @@ def write_usage(
     BLOCKS: tl.constexpr = 1 if KIND <= ROW else COLS // WIDTH
     DENSE: tl.constexpr = 1 if KIND == SQUARE or (KIND == MX and not COLUMNWISE) else 0
     at, real = scale_window(scales, place, ROWS, BLOCKS, WIDTH, COLUMNWISE, KIND, SWIZZLED, DENSE)
-    if KIND <= ROW:
+    if KIND == TENSOR:
+        x *= scale
+    elif KIND == ROW:
         x *= tl.load(at, mask=real, other=1.0)
     else:
         amax = cast.amax_of(cast.in_blocks(x, WIDTH), 2)
@@ -82,7 +86,8 @@ def quantize_kernel(
     rowwise: tl.tuple,
     columnwise: tl.tuple,
     sums: tl.tuple,
-    amax_ptr: tl.tensor,
+    whole: tl.tuple,
+    given_ptr: tl.tensor,
     table_ptr: tl.tensor,
     across: tl.tuple,
     rule: tl.tuple,
@@ -109,19 +114,44 @@ def quantize_kernel(
         prefetch_bytes(x[0].to(tl.int64) + start, size)
     place = locate(tl.program_id(0), across, table_ptr, ROWS, COLS)
     values = read(x, norm, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
+    scale = 1.0
+    if KIND == TENSOR:
+        scale = tensor_scale(whole, given_ptr, place[5], rule, POWER_OF_2)
     if rowwise is not None:
         write_usage(
-            values, rowwise, place, rule, False, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, RUN
+            values,
+            rowwise,
+            scale,
+            place,
+            rule,
+            False,
+            KIND,
+            WIDTH,
+            POWER_OF_2,
+            SWIZZLED,
+            NATIVE,
+            RUN,
         )
     if sums is not None:
         pointers, inside = window(sums, place[1] // ROWS, place[2], 1, 1, COLS, 1, 1)
         tl.store(pointers, tl.sum(values, 0, keep_dims=True), mask=inside)
-    if amax_ptr is not None:
-        raise_to(amax_ptr + place[5], cast.amax_of(values, None), None)
+    if given_ptr is not None:  # Where it was measured before, this changes nothing.
+        raise_to(whole[0] + place[5], cast.amax_of(values, None), None)
     if columnwise is not None:
         turned = tl.trans(values)
         write_usage(
-            turned, columnwise, place, rule, True, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, RUN
+            turned,
+            columnwise,
+            scale,
+            place,
+            rule,
+            True,
+            KIND,
+            WIDTH,
+            POWER_OF_2,
+            SWIZZLED,
+            NATIVE,
+            RUN,
         )
 
 
