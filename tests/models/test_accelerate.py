@@ -202,6 +202,30 @@ def test_it_still_compiles(whole):
     assert_alike(step(ours, **batch), step(plain, **batch))
 
 
+@pytest.mark.gpu
+@every_family
+@pytest.mark.parametrize("name", [None, "delayed"])
+def test_a_step_does_not_wait_for_the_gpu(family, name):
+    model, batch = pair(family, NAMED.get(name))[0].bfloat16(), tokens() | dict(use_cache=False)
+    step(model, **batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step(model, **batch)["loss"]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+def test_delayed_scaling_adds_only_its_state():
+    ours, plain = pair("gpt_oss", NAMED["delayed"])
+    step(ours, **tokens())
+    added = {key: x for key, x in ours.state_dict().items() if key not in plain.state_dict()}
+    assert all("scaling.amax" in key and x.any() for key, x in added.items())
+    assert "model.layers.0.mlp.experts.down_proj_scaling.amax" in added
+    ours.load_state_dict(plain.state_dict())
+    assert sf.accelerate(ours).state_dict().keys() == plain.state_dict().keys()
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="a model of transformers, got Linear"):
         sf.accelerate(torch.nn.Linear(2, 2))

@@ -73,7 +73,7 @@ def rotation_of(base: Any) -> Any:
 
 def attention(base: Any) -> Any:
     """The model's own code, in which one name means another function."""
-    forward = rebound(base.forward, ROTATION, rotation_of(base))
+    forward = rebound(base.forward, {ROTATION: rotation_of(base)})
     forward.takes_casts = is_known(base.forward, "attention")
     return forward
 

@@ -58,7 +58,7 @@ def _attention_obstacle(model: Any) -> str | None:
     return None
 
 
-def _maker_for(module: Any) -> Maker | None:
+def _maker_for(module: Any, outermost: bool) -> Maker | None:
     kind = type(module)
     if "forward" in vars(module):  # As device_map leaves it. It would not call the class's.
         return None
@@ -68,6 +68,8 @@ def _maker_for(module: Any) -> Maker | None:
         return forwards.mlp
     if is_known(kind.forward, "layer"):
         return forwards.layer
+    if not outermost and call.masks_of(kind):
+        return call.not_waiting
     return forwards.attention if forwards.rotation_of(kind) else None
 
 
@@ -82,7 +84,7 @@ def _set_recipe(module: Any, recipe: Recipe | None) -> None:
 def _replace_in(model: Any, recipe: Recipe | None) -> None:
     modules = dict(model.named_modules())
     for name, module in modules.items():
-        if maker_of(module) is None and (maker := _maker_for(module)):
+        if maker_of(module) is None and (maker := _maker_for(module, module is model)):
             swap(module, maker)
         elif re.fullmatch(PROJECTION, name):
             _set_recipe(module, recipe)
@@ -93,7 +95,7 @@ def _replace_in(model: Any, recipe: Recipe | None) -> None:
     if mixtures and all(map(experts.activation_of, mixtures)):
         model.set_experts_implementation(NAME)
         for module in mixtures:
-            module.steadfuse_recipe = recipe
+            experts.set_recipe(module, recipe)
 
     head = model.get_output_embeddings()
     usual = getattr(model, "_loss_function", LOSS_MAPPING.get(model.loss_type)) is ForCausalLMLoss
@@ -119,7 +121,7 @@ def _finding(name: str, module: Any, obstacle: str | None) -> tuple[bool, str] |
     if experts.are_experts(module):
         if getattr(config, "_experts_implementation", None) != NAME:
             return False, f"{kind} is not known as a SwiGLU between two projections"
-        recipe = getattr(module, "steadfuse_recipe", None)
+        recipe = experts.recipe_of(module)
         return True, "sf.moe" + f" with {type(recipe).__name__}" * bool(recipe)
     if kind.endswith("Attention"):
         if getattr(config, "_attn_implementation", None) == NAME:

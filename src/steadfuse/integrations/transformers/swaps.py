@@ -39,14 +39,14 @@ def swap(module: torch.nn.Module, maker: Maker) -> None:
         module.__class__ = _subclass(base, maker)
 
 
-def rebound(function: Any, name: str, value: Any) -> Any:
-    """A copy of `function` and of its decorators, in which the global `name` means `value`."""
+def rebound(function: Any, meanings: dict[str, Any]) -> Any:
+    """A copy of `function` and of its decorators, in which some global names have new meanings."""
     names, cells = function.__globals__, function.__closure__ or ()
     if wrapped := getattr(function, "__wrapped__", None):
-        inner = CellType(rebound(wrapped, name, value))
+        inner = CellType(rebound(wrapped, meanings))
         cells = tuple(inner if cell.cell_contents is wrapped else cell for cell in cells)
     else:  # By the name of the file, torch.compile would look the old meaning up.
-        names = {key: old for key, old in names.items() if key != "__name__"} | {name: value}
+        names = {key: old for key, old in names.items() if key != "__name__"} | meanings
     copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.wraps(function)(copy) if wrapped else copy

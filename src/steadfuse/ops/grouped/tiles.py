@@ -40,9 +40,9 @@ HOPPER = {
     (OUTER, "few"): Tile(64, 128, 64, 4, 2, piece=128, resident=3),
     (OUTER, "many"): Tile(128, 256, 64, 8, 4, waves=3),
     (OUTER, "narrow"): Tile(128, 256, 128, 8, 4, waves=3),
-    (OUTER, "promoted"): Tile(64, 128, 128, 4, 3, resident=2, waves=3),
+    (OUTER, "promoted"): Tile(128, 128, 128, 4, 3, piece=32, resident=2, waves=3),
 }
-ALONE = Tile(16, 128, 0, 4, 1, 128, resident=12, flatten=False, tma_store=False)
+ALONE = Tile(32, 64, 0, 4, 1, resident=1 << 12, flatten=False, tma_store=False)
 
 
 def is_tuned(gpu: Gpu, itemsize: int) -> bool:

@@ -116,34 +116,22 @@ def derive_kernel(
 
 
 @triton.jit
-def _scale_of(
-    amax_ptr: tl.tensor,
-    given_ptr: tl.tensor,
-    member: tl.tensor,
-    rule: tl.tuple,
-    POWER_OF_2: tl.constexpr,
-) -> tl.tuple:
+def amax_to_use(amax_ptr: tl.tensor, given_ptr: tl.tensor, member: tl.tensor) -> tl.tensor:
     """A positive amax that is given wins."""
     amax = tl.load(amax_ptr + member)
     if given_ptr is not None:
         given = tl.load(given_ptr + member)
         amax = tl.where(given > 0, given, amax)
-    return scale_for(amax, rule, POWER_OF_2)
+    return amax
 
 
 @triton.jit
-def tensor_scale(
-    whole: tl.tuple,
-    given_ptr: tl.tensor,
-    member: tl.tensor,
-    rule: tl.tuple,
-    POWER_OF_2: tl.constexpr,
-) -> tl.tensor:
-    """`whole` is (amaxes, inverses, members). The first program writes the inverses, since an empty
-    member has no tile."""
+def write_inverses(
+    whole: tl.tuple, given_ptr: tl.tensor, rule: tl.tuple, POWER_OF_2: tl.constexpr
+) -> None:
+    """`whole` is (amaxes, inverses, members). One program does all: an empty member has no tile."""
     if tl.program_id(0) == 0:
         for first in range(0, whole[2], 128):
             members = tl.minimum(first + tl.arange(0, 128), whole[2] - 1)
-            inverse = _scale_of(whole[0], given_ptr, members, rule, POWER_OF_2)[1]
-            tl.store(whole[1] + members, inverse)
-    return _scale_of(whole[0], given_ptr, member, rule, POWER_OF_2)[0]
+            amax = amax_to_use(whole[0], given_ptr, members)
+            tl.store(whole[1] + members, scale_for(amax, rule, POWER_OF_2)[1])

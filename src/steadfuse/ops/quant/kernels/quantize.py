@@ -5,7 +5,7 @@ import triton.language as tl
 
 from steadfuse.ops.layout.kernels import prefetch_bytes
 from steadfuse.ops.quant.kernels import cast
-from steadfuse.ops.quant.kernels.measure import raise_to, read, tensor_scale
+from steadfuse.ops.quant.kernels.measure import amax_to_use, raise_to, read, write_inverses
 from steadfuse.ops.quant.kernels.places import (
     MX,
     ROW,
@@ -113,10 +113,12 @@ def quantize_kernel(
         size = tl.minimum(ahead[0] - start, ahead[1]).to(tl.int32)
         prefetch_bytes(x[0].to(tl.int64) + start, size)
     place = locate(tl.program_id(0), across, table_ptr, ROWS, COLS)
+    if KIND == TENSOR:  # Before the tile, so that the two loads wait together
+        amax = amax_to_use(whole[0], given_ptr, place[5])
     values = read(x, norm, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
     scale = 1.0
     if KIND == TENSOR:
-        scale = tensor_scale(whole, given_ptr, place[5], rule, POWER_OF_2)
+        scale = cast.scale_for(amax, rule, POWER_OF_2)[0]
     if rowwise is not None:
         write_usage(
             values,
@@ -153,6 +155,8 @@ def quantize_kernel(
             NATIVE,
             RUN,
         )
+    if KIND == TENSOR:
+        write_inverses(whole, given_ptr, rule, POWER_OF_2)
 
 
 @triton.jit
