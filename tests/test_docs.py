@@ -43,6 +43,13 @@ def test_quantization_and_linear(tmp_path):
     assert run_example("docs/linear.md", tmp_path)["layer"].weight.grad.any()
 
 
+@pytest.mark.uninterpreted
+def test_layers_and_transformers(tmp_path):
+    assert run_example("docs/layers.md", tmp_path)["x"].grad.any()
+    pytest.importorskip("transformers", "5.17")
+    assert run_example("docs/transformers.md", tmp_path)["optimizer"].grad_norm > 0
+
+
 def test_adding_an_op(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(registry, "OPS", registry.Registry("manual"))

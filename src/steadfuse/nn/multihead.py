@@ -9,6 +9,7 @@ from torch import Tensor
 
 from steadfuse.nn.attention import DotProductAttention, Mask
 from steadfuse.nn.choices import one_of
+from steadfuse.nn.norm import LayerNorm, RMSNorm
 from steadfuse.nn.projections import Norm, Projection, rotate
 from steadfuse.ops.attention.packing import split_packed
 
@@ -187,7 +188,7 @@ def _qk_norm(kind: str | None, d: int, eps: float, factory: Any) -> torch.nn.Mod
         return None
     if kind == "L2Normalization":
         return _L2Norm(eps)
-    return (torch.nn.LayerNorm if kind == "LayerNorm" else torch.nn.RMSNorm)(d, eps, **factory)
+    return (LayerNorm if kind == "LayerNorm" else RMSNorm)(d, eps, **factory)
 
 
 class _L2Norm(torch.nn.Module):

@@ -1,5 +1,4 @@
-"""What surrounds attention in `MultiheadAttention`, in plain PyTorch under TransformerEngine's
-parameter names."""
+"""What surrounds attention in `MultiheadAttention`, under TransformerEngine's parameter names."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
+
+from steadfuse.ops.norm.ops import normalise
+from steadfuse.ops.rope.ops import rope
+from steadfuse.ops.rope.reference import positions
 
 
 class Norm(NamedTuple):
@@ -58,13 +61,10 @@ class Projection(torch.nn.Module):
     def forward(self, x: Tensor, add_bias: bool = True) -> tuple[Tensor, Tensor, Tensor | None]:
         """The product, the input after the norm, and the bias."""
         if self.norm is not None:
-            weight: Any = self.layer_norm_weight
-            weight = weight + 1 if self.norm.zero_centered_gamma else weight
-            if self.norm.kind == "RMSNorm":
-                x = functional.rms_norm(x, weight.shape, weight, self.norm.eps)
-            else:
-                shift: Any = self.layer_norm_bias
-                x = functional.layer_norm(x, weight.shape, weight, shift, self.norm.eps)
+            weight, shift = (getattr(self, f"layer_norm_{n}", None) for n in ("weight", "bias"))
+            kind, eps, zero_centered_gamma = self.norm
+            form = (eps, zero_centered_gamma, kind == "LayerNorm", None)
+            x = normalise(x, None, weight, shift, *form)
         bias = self._joined("bias") if self.has_bias else None
         return functional.linear(x, self._joined("weight"), bias if add_bias else None), x, bias
 
@@ -79,21 +79,14 @@ def rotate(
             f"rotary_pos_emb must be [positions, 1, 1, an even number up to {x.shape[-1]}], "
             f"got shape {list(angles.shape)}"
         )
+    angles = angles[:, 0, 0].float()
     if layout == "thd":
         if starts is None:
             raise ValueError("the layout 'thd' needs cu_seqlens_q")
-        index = torch.arange(x.shape[0], device=x.device)
-        starts = starts.long().contiguous()
-        sequence = (torch.searchsorted(starts, index, right=True) - 1).clamp(min=0)
-        angles = angles[(index - starts[sequence]).clamp(0, angles.shape[0] - 1), 0]
-    else:
-        tokens = x.shape[layout.index("s")]
-        if tokens > angles.shape[0]:
-            raise ValueError(f"rotary_pos_emb has {angles.shape[0]} positions, for {tokens} tokens")
-        angles = angles[:tokens] if layout == "sbhd" else angles[:tokens].transpose(0, 1)
-    angles, head = angles.float(), x[..., :n].float()
-    dim = -1 if interleaved else -2
-    first, second = head.unflatten(-1, (n // 2, 2) if interleaved else (2, n // 2)).unbind(dim)
-    turned = head * angles.cos() + torch.stack([-second, first], dim).flatten(-2) * angles.sin()
-    turned = turned.to(x.dtype)
-    return turned if n == x.shape[-1] else torch.cat([turned, x[..., n:]], -1)
+        # Padding within a sequence's slot may reach past the table.
+        angles = angles[positions(starts, x.shape[0]).clamp(0, angles.shape[0] - 1)]
+    elif (tokens := x.shape[layout.index("s")]) > angles.shape[0]:
+        raise ValueError(f"rotary_pos_emb has {angles.shape[0]} positions, for {tokens} tokens")
+    return rope(
+        x, angles.cos(), angles.sin(), layout=layout, interleaved=interleaved, per_feature=True
+    )

@@ -87,19 +87,27 @@ def group_table(
 
 
 def _measure(
-    plan: Plan, source: Any, norm: Any, table: Any, given: Any, amaxes: list[Any], cast: Cast
-) -> None:
-    """Fills the `amaxes` of each usage that has any."""
+    plan: Plan, source: Any, norm: Any, table: Any, given: Any, inverses: list[Any], cast: Cast
+) -> list[Any]:
+    """Fills the `inverses` of each usage that has any, and returns their scales."""
     from steadfuse.ops.quant.kernels import measure
 
     x, rows, cols = source[:3]
-    clear(plan, [amax for amax in amaxes if amax])
+
+    def twins() -> list[Any]:
+        return [i and plan.scratch(i.shape, i.dtype, i.strides) for i in inverses]
+
+    amaxes, scales = [plan.outputs[4], None] if cast.kind == TENSOR else twins(), twins()
+    known = cast.kind == TENSOR and norm is not None
+    if not known:
+        clear(plan, [amax for amax in amaxes if amax])
     rows = table.shape[0] * CHUNK if table else rows
     n_tiles, walk = _cover(rows, cols, tiles.MEASURES[cast.kind])
+    # With an amax given there is mostly nothing to do, which few programs find out sooner.
+    programs = min(n_tiles, 8 * plan.gpu.multiprocessors) if given else n_tiles
     plan.launch(
         measure.measure_kernel,
-        # With an amax given there is mostly nothing to do, which few programs find out sooner.
-        (min(n_tiles, 8 * plan.gpu.multiprocessors) if given else n_tiles,),
+        (0 if known else programs,),
         x=source,
         norm=norm,
         rowwise=amaxes[0] and matrix(amaxes[0]),
@@ -112,29 +120,18 @@ def _measure(
         **walk,
         **_reading_in_runs(x, tiles.MEASURES[cast.kind]),
     )
-
-
-def _row_scales(
-    plan: Plan, source: Any, norm: Any, table: Any, inverses: list[Any], cast: Cast
-) -> list[Any]:
-    """Fills the `inverses` of each usage that has any, and returns their scales."""
-    from steadfuse.ops.quant.kernels import measure
-
-    amaxes, scales = (
-        [i and plan.scratch(i.shape, i.dtype, i.strides) for i in inverses] for _ in range(2)
-    )
-    _measure(plan, source, norm, table, None, amaxes, cast)
     triples = zip(amaxes, scales, inverses, strict=True)
     jobs = tuple((*job, math.prod(job[0].shape)) for job in triples if job[0])
     plan.launch(
         measure.derive_kernel,
         (cdiv(max(job[3] for job in jobs), _FLAT),),
         jobs=jobs,
-        rule=cast.rule(source[0].dtype),
+        given_ptr=given,
+        rule=cast.rule(x.dtype),
         POWER_OF_2=cast.power_of_2,
         BLOCK=_FLAT,
     )
-    return scales
+    return [scales[0], scales[0]] if cast.kind == TENSOR else scales
 
 
 def quantize(
@@ -170,11 +167,9 @@ def quantize(
     if kind == ROW and not down and 0 < cols <= tiles.LONGEST_HELD_ROW:
         tile = tiles.held_rows(cols)
         kind, width = BLOCK, tile.cols
-    elif kind == ROW:
-        wanted = [inverses if rowwise else None, turned_inverses if columnwise else None]
-        scales = _row_scales(plan, source, norm, table, wanted, cast)
-    elif kind == TENSOR and norm is None:
-        _measure(plan, source, None, table, given, [amax, None], cast)
+    elif kind in (TENSOR, ROW):
+        measured = [i if i.dtype == torch.float32 else None for i in scales]
+        scales = _measure(plan, source, norm, table, given, measured, cast)
 
     sums = (
         plan.scratch((cdiv(rows, tile.rows), x.shape[1]), torch.float32) if bias_gradient else None
@@ -182,14 +177,13 @@ def quantize(
     n_tiles, walk = _cover(rows, cols, tile)
     plan.launch(
         kernels.quantize_kernel,
-        (max(n_tiles, 1) if kind == TENSOR else n_tiles,),
+        (n_tiles,),
         x=source,
         norm=norm,
         rowwise=(matrix(data), matrix(scales[0])) if rowwise else None,
         columnwise=(matrix(turned_data), matrix(scales[1])) if columnwise else None,
         sums=sums and matrix(sums),
-        whole=(amax, inverses, amax.shape[0]) if kind == TENSOR else None,
-        given_ptr=given,
+        amax_ptr=given and amax,
         ahead=None if index else _ahead(plan, x, tile, n_tiles),
         table_ptr=table,
         rule=cast.rule(x.dtype),

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 
-def _positions(starts: Tensor, tokens: int) -> Tensor:
+def positions(starts: Tensor, tokens: int) -> Tensor:
     token = torch.arange(tokens, device=starts.device)
     sequence = (torch.searchsorted(starts.long().contiguous(), token, right=True) - 1).clamp(min=0)
-    return (token - starts[sequence]).where(sequence < len(starts) - 1, 0)
+    return (token - starts[sequence]).where(sequence < starts.shape[0] - 1, 0)
 
 
 def rope(
@@ -27,7 +27,7 @@ def rope(
     tables = torch.stack([cos.float(), sin.float()])
     tables = tables if cos.dim() == 3 else tables[:, None]
     if starts is not None:
-        at = _positions(starts, len(x))
+        at = positions(starts, len(x))
         tables = torch.cat([tables, tables.new_full((2, 1, 1, cos.shape[-1]), torch.nan)], 2)
         tables = tables[:, :, at.where((at >= 0) & (at < cos.shape[-2]), -1)]
     c, s = tables[:, :, : wide.shape[1], None]

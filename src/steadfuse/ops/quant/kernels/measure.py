@@ -104,34 +104,20 @@ def measure_kernel(
 
 @triton.jit
 def derive_kernel(
-    jobs: tl.tuple, rule: tl.tuple, POWER_OF_2: tl.constexpr, BLOCK: tl.constexpr
+    jobs: tl.tuple,
+    given_ptr: tl.tensor,
+    rule: tl.tuple,
+    POWER_OF_2: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """The scales of rows. A job is (amaxes, scales, inverses, size)."""
+    """A job is (amaxes, scales, inverses, size). A positive amax that is given wins."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     for i in tl.static_range(len(jobs)):
         inside = at < jobs[i][3]
-        scale, inverse = scale_for(tl.load(jobs[i][0] + at, mask=inside), rule, POWER_OF_2)
+        amax = tl.load(jobs[i][0] + at, mask=inside)
+        if given_ptr is not None:
+            given = tl.load(given_ptr + at, mask=inside)
+            amax = tl.where(given > 0, given, amax)
+        scale, inverse = scale_for(amax, rule, POWER_OF_2)
         tl.store(jobs[i][1] + at, scale, mask=inside)
         tl.store(jobs[i][2] + at, inverse, mask=inside)
-
-
-@triton.jit
-def amax_to_use(amax_ptr: tl.tensor, given_ptr: tl.tensor, member: tl.tensor) -> tl.tensor:
-    """A positive amax that is given wins."""
-    amax = tl.load(amax_ptr + member)
-    if given_ptr is not None:
-        given = tl.load(given_ptr + member)
-        amax = tl.where(given > 0, given, amax)
-    return amax
-
-
-@triton.jit
-def write_inverses(
-    whole: tl.tuple, given_ptr: tl.tensor, rule: tl.tuple, POWER_OF_2: tl.constexpr
-) -> None:
-    """`whole` is (amaxes, inverses, members). One program does all: an empty member has no tile."""
-    if tl.program_id(0) == 0:
-        for first in range(0, whole[2], 128):
-            members = tl.minimum(first + tl.arange(0, 128), whole[2] - 1)
-            amax = amax_to_use(whole[0], given_ptr, members)
-            tl.store(whole[1] + members, scale_for(amax, rule, POWER_OF_2)[1])

@@ -5,12 +5,11 @@ import triton.language as tl
 
 from steadfuse.ops.layout.kernels import prefetch_bytes
 from steadfuse.ops.quant.kernels import cast
-from steadfuse.ops.quant.kernels.measure import amax_to_use, raise_to, read, write_inverses
+from steadfuse.ops.quant.kernels.measure import raise_to, read
 from steadfuse.ops.quant.kernels.places import (
     MX,
     ROW,
     SQUARE,
-    TENSOR,
     data_window,
     dealt,
     locate,
@@ -33,7 +32,6 @@ def _in_fours(x: tl.tensor) -> tl.tensor:
 def write_usage(
     x: tl.tensor,
     usage: tl.tuple,
-    scale: tl.tensor,
     place: tl.tuple,
     rule: tl.tuple,
     COLUMNWISE: tl.constexpr,
@@ -46,7 +44,7 @@ def write_usage(
 ) -> None:
     """Casts and stores a tile of one usage, which is (values, scales).
 
-    A TENSOR's scale is given, and a ROW's is read. Those of blocks are worked out, and written.
+    The scales of a TENSOR or a ROW are read. Those of blocks are worked out, and written.
     """
     data, scales = usage
     FP8: tl.constexpr = data[0].dtype.element_ty
@@ -55,9 +53,7 @@ def write_usage(
     BLOCKS: tl.constexpr = 1 if KIND <= ROW else COLS // WIDTH
     DENSE: tl.constexpr = 1 if KIND == SQUARE or (KIND == MX and not COLUMNWISE) else 0
     at, real = scale_window(scales, place, ROWS, BLOCKS, WIDTH, COLUMNWISE, KIND, SWIZZLED, DENSE)
-    if KIND == TENSOR:
-        x *= scale
-    elif KIND == ROW:
+    if KIND <= ROW:
         x *= tl.load(at, mask=real, other=1.0)
     else:
         amax = cast.amax_of(cast.in_blocks(x, WIDTH), 2)
@@ -86,8 +82,7 @@ def quantize_kernel(
     rowwise: tl.tuple,
     columnwise: tl.tuple,
     sums: tl.tuple,
-    whole: tl.tuple,
-    given_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     table_ptr: tl.tensor,
     across: tl.tuple,
     rule: tl.tuple,
@@ -113,50 +108,21 @@ def quantize_kernel(
         size = tl.minimum(ahead[0] - start, ahead[1]).to(tl.int32)
         prefetch_bytes(x[0].to(tl.int64) + start, size)
     place = locate(tl.program_id(0), across, table_ptr, ROWS, COLS)
-    if KIND == TENSOR:  # Before the tile, so that the two loads wait together
-        amax = amax_to_use(whole[0], given_ptr, place[5])
     values = read(x, norm, place, ROWS, COLS, RUN, DENSE, ALIGN, KEEP_OVERFLOW)
-    scale = 1.0
-    if KIND == TENSOR:
-        scale = cast.scale_for(amax, rule, POWER_OF_2)[0]
     if rowwise is not None:
         write_usage(
-            values,
-            rowwise,
-            scale,
-            place,
-            rule,
-            False,
-            KIND,
-            WIDTH,
-            POWER_OF_2,
-            SWIZZLED,
-            NATIVE,
-            RUN,
+            values, rowwise, place, rule, False, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, RUN
         )
     if sums is not None:
         pointers, inside = window(sums, place[1] // ROWS, place[2], 1, 1, COLS, 1, 1)
         tl.store(pointers, tl.sum(values, 0, keep_dims=True), mask=inside)
-    if given_ptr is not None:  # Where it was measured before, this changes nothing.
-        raise_to(whole[0] + place[5], cast.amax_of(values, None), None)
+    if amax_ptr is not None:
+        raise_to(amax_ptr + place[5], cast.amax_of(values, None), None)
     if columnwise is not None:
         turned = tl.trans(values)
         write_usage(
-            turned,
-            columnwise,
-            scale,
-            place,
-            rule,
-            True,
-            KIND,
-            WIDTH,
-            POWER_OF_2,
-            SWIZZLED,
-            NATIVE,
-            RUN,
+            turned, columnwise, place, rule, True, KIND, WIDTH, POWER_OF_2, SWIZZLED, NATIVE, RUN
         )
-    if KIND == TENSOR:
-        write_inverses(whole, given_ptr, rule, POWER_OF_2)
 
 
 @triton.jit
