@@ -42,7 +42,12 @@ def test_every_op_has_joined():
     others -= {"_add_sink", "_sink_gradient", "_attention_backward_into"}
     others -= {"_quantize", "_dequantize", "_swizzle", "_swizzle_list"}  # In tests/quant
     others -= {"_grouped_outer_into"}  # In tests/grouped
-    others -= {"_norm_quantize", "_cross_entropy", "_cross_entropy_scaled"}  # In tests/layers
+    others -= {
+        "_norm_quantize",
+        "_swiglu_quantize",
+        "_cross_entropy",
+        "_cross_entropy_scaled",
+    }  # In tests/layers
     assert reached == {OPS.planners[name] for name in others}
 
 

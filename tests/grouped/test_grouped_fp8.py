@@ -81,10 +81,20 @@ def unfused(x, scale, w1, w2, b1, b2, *, splits, form, recipe):
 
 
 @pytest.mark.parametrize("form", [sf.SwiGLU(), GPT_OSS], ids=["halves", "gpt-oss"])
-@pytest.mark.parametrize("name", MEASURED)
-def test_the_mlp_is_two_linear_layers(name, form):
+@pytest.mark.parametrize(
+    ("name", "features"),
+    # Under one scale for each tensor, whole vectors of features are cast as they are made.
+    [
+        ("current", 80),
+        pytest.param("current", 72, marks=SLOW),
+        ("per-row", 72),
+        ("block", 72),
+        pytest.param("mxfp8", 72, marks=SLOW),
+    ],
+)
+def test_the_mlp_is_two_linear_layers(name, features, form):
     tensors = [randn(150, 40), randn(150)]
-    tensors += oracle.expert_parameters(3, 40, 72, torch.float32, True, form == GPT_OSS)
+    tensors += oracle.expert_parameters(3, 40, features, torch.float32, True, form == GPT_OSS)
     options = dict(splits=[130, 0, 17], form=form, recipe=RECIPES[name])
     got, expected = (results(partial(f, **options), tensors) for f in (oracle.fused_mlp, unfused))
     # A last bit can move a few values to their neighbour in FP8.
@@ -98,7 +108,7 @@ def test_moe_is_the_mlp_of_its_sorted_rows(name):
     x, routing = randn(150, 40, dtype=torch.bfloat16), randn(150, 1, dtype=torch.bfloat16)
     x[index[:, 0] == 3] = 1e30  # Skipped, so that it must not reach a scale
     parameters, options = (
-        oracle.expert_parameters(3, 40, 24),
+        oracle.expert_parameters(3, 40, 32),
         dict(form=GPT_OSS, recipe=NAMED[name]),
     )
 
@@ -114,7 +124,7 @@ def test_moe_is_the_mlp_of_its_sorted_rows(name):
 @SLOW
 @pytest.mark.parametrize("name", ["current", "block"])
 def test_an_overflow_shows_in_the_gradients(name):
-    module = sf.nn.MoE(2, 24, 24, device=DEVICE, recipe=NAMED[name])
+    module = sf.nn.MoE(2, 24, 32, device=DEVICE, recipe=NAMED[name])
     y = module(randn(9, 24), oracle.choices(9, 2, 2), randn(9, 2))
     y.backward(torch.ones_like(y).index_fill_(0, on_device([4]), torch.inf))
     assert not any(p.grad.isfinite().all() for p in module.parameters())
@@ -126,7 +136,7 @@ def test_no_token_is_routed(name, tokens):
     tensors = [
         randn(tokens, 24),
         randn(tokens, 2),
-        *oracle.expert_parameters(2, 24, 24, torch.float),
+        *oracle.expert_parameters(2, 24, 32, torch.float),
     ]
     index = torch.full((tokens, 2), 2, device=DEVICE)
     got = results(partial(oracle.fused_moe, index=index, form=GPT_OSS, recipe=NAMED[name]), tensors)

@@ -43,8 +43,9 @@ def test_each_gpu(name, gpu, monkeypatch):
         (64, dict(activation=sf.SwiGLU(interleave=32))),
         (4096, dict(recipe=NAMED["per-row"], dtype=torch.float32)),
         (4096, dict(recipe=NAMED["block"])),
+        (4096, dict(recipe=NAMED["delayed"], activation=GPT_OSS)),
     ],
-    ids=["main_grad", "few rows", "fp32 results", "blocks"],
+    ids=["main_grad", "few rows", "fp32 results", "blocks", "delayed"],
 )
 def test_hoppers_tiles_fit(tokens, options):
     assert max(k.metadata.shared for k in kernels_for(H100, tokens, **options)) <= 227 << 10

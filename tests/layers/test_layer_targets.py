@@ -9,6 +9,7 @@ from support import TARGETS, PlannedCalls, compile_plan, meta
 import steadfuse as sf
 from steadfuse.ops.cross_entropy.planned import cross_entropy, scaled
 from steadfuse.ops.linear import ops as linear
+from steadfuse.ops.linear.gated import gated_input
 from steadfuse.ops.quant.recipes import NAMED
 from steadfuse.runtime.platform import H100
 
@@ -46,6 +47,13 @@ CALLS = {
 }
 
 
+def gated():
+    layers = [sf.nn.Linear(64, 64, False, "meta", torch.bfloat16, recipe=NAMED["current"])] * 3
+    x = sf.rms_norm(meta(99, 64), None, recipe=NAMED["current"])
+    weights, settings = zip(*((layer.weight, layer.settings()) for layer in layers), strict=True)
+    return gated_input(x, weights, settings).source
+
+
 def kernels_for(gpu, call):
     with PlannedCalls() as recorder:
         y = call()
@@ -77,3 +85,7 @@ def test_each_gpu(name, gpu):
 def test_a_norm_within_a_cast(name, gpu, monkeypatch):
     monkeypatch.setattr(linear, "uses_fnuz", lambda _: gpu.backend == "hip")
     assert kernels_for(gpu, lambda: norm(2048, recipe=NAMED[name]))
+
+
+def test_swiglu_within_a_cast():
+    assert sum(k.name == "swiglu_cast_kernel" for k in kernels_for(H100, gated)) == 4

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from steadfuse.nn.quantizing import Quantizing, one_dtype
-from steadfuse.ops.linear.ops import CastInput, casts_for, linear, quantize_weight
+from steadfuse.ops.linear.ops import CastInput, Settings, casts_for, linear, quantize_weight
 from steadfuse.ops.quant.recipes import Recipe
 
 # It writes to an attribute of the weight from the backward pass, which no graph can hold.
@@ -61,13 +61,16 @@ class Linear(Quantizing, torch.nn.Linear):
                 self.bias.zero_()
         self._forget()
 
+    def settings(self, is_first_microbatch: bool | None = None) -> Settings:
+        casts = casts_for(self._recipe, self.weight.device)
+        return self._settings(self.weight, casts, is_first_microbatch)
+
     def forward(self, input: Tensor | CastInput, is_first_microbatch: bool | None = None) -> Any:
         """`is_first_microbatch` lets a step's microbatches share one cast of the weight: True
         makes and keeps it, False uses it, and None neither. True also overwrites `main_grad`."""
         weight, bias = self.weight, None if self.return_bias else self.bias
-        casts = casts_for(self._recipe, weight.device)
-        settings = self._settings(weight, casts, is_first_microbatch)
-        if casts or settings.accumulate or isinstance(input, CastInput):
+        settings = self.settings(is_first_microbatch)
+        if settings.casts or settings.accumulate or isinstance(input, CastInput):
             cached = self._shared_weight(quantize_weight, weight, settings, is_first_microbatch)
             run = _uncompiled_linear if settings.accumulate else linear
             y = run(input, weight, bias, settings, cached)

@@ -9,18 +9,26 @@ from torch import Tensor
 from steadfuse.integrations.transformers.families import function_of, is_known
 from steadfuse.integrations.transformers.swaps import is_watched, maker_of, rebound
 from steadfuse.nn import Linear
+from steadfuse.ops.linear.gated import GATE, gated_input
+from steadfuse.ops.linear.ops import CastInput
 from steadfuse.ops.norm.ops import normalise
 from steadfuse.ops.rope.ops import rope
+from steadfuse.ops.swiglu.casting import is_fused
 from steadfuse.ops.swiglu.ops import swiglu
 
 ROTATION = "apply_rotary_pos_emb"
 
 
+def _shared_recipe(layers: Any) -> Any:
+    """None unless all are our own linear layers, and nobody sees their inputs."""
+    recipe = layers[0].recipe if layers and type(layers[0]) is Linear else None
+    alike = all(type(x) is Linear and x.recipe == recipe and not is_watched(x) for x in layers)
+    return recipe if alike else None
+
+
 def _normalise(norm: Any, x: Tensor, residual: Any = None, readers: Any = ()) -> Any:
     """`readers` are all that get the result. If they share a recipe, it is made in FP8."""
-    recipe = readers[0].recipe if readers and type(readers[0]) is Linear else None
-    if any(type(r) is not Linear or r.recipe != recipe or is_watched(r) for r in readers):
-        recipe = None
+    recipe = _shared_recipe(readers)
     trains = recipe is not None and any(reader.weight.requires_grad for reader in readers)
     form = (norm.variance_epsilon, False, False, recipe, trains)
     return normalise(x, residual, norm.weight, None, *form)
@@ -33,9 +41,19 @@ def norm(_: Any) -> Any:
     return forward
 
 
+def _can_fuse(x: CastInput, gate: Any, up: Any) -> bool:
+    plain = all(layer.bias is None and not layer.fuse_wgrad_accumulation for layer in (gate, up))
+    alike = gate.weight.requires_grad == up.weight.requires_grad
+    return plain and alike and is_fused(x.cast, GATE, gate.out_features)
+
+
 def mlp(_: Any) -> Any:
     def forward(self: Any, x: Any) -> Any:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
+        if isinstance(x, CastInput) and _shared_recipe(layers) and _can_fuse(x, gate, up):
+            weights = gate.weight, up.weight, down.weight
+            return down(gated_input(x, weights, tuple([layer.settings() for layer in layers])))
+        return down(swiglu(gate(x), up(x)))
 
     return forward
 

@@ -8,10 +8,11 @@ from torch import Tensor
 from steadfuse.ops.grouped import planned
 from steadfuse.ops.grouped.problem import Product
 from steadfuse.ops.grouped.routing import combine, spread
-from steadfuse.ops.grouped.stage import Kept, Stage, Usages, bias_gradient
+from steadfuse.ops.grouped.stage import Kept, Stage, Usages, bias_gradient, usages_of
 from steadfuse.ops.linear.accumulation import is_asked_for, refuse_second_derivative
 from steadfuse.ops.quant.kinds import TENSOR
 from steadfuse.ops.quant.recipes import GRADIENT, INPUT
+from steadfuse.ops.swiglu import casting
 from steadfuse.ops.swiglu.form import Gate
 
 _KEPT = len(Kept._fields)
@@ -85,6 +86,40 @@ def _row_dots(dy: Tensor, bias: Tensor, splits: Tensor) -> Any:
     return planned.product(*p, True)[:, 0]
 
 
+def _gradient(
+    ctx: Any, p: Product, z: Tensor, h_amax: Any, wanted: tuple[bool, bool], need_h: bool
+) -> tuple[Any, Kept, Tensor, Any]:
+    """Back through the activation, from the product that gives its gradient. Returns the `wanted`
+    usages of z's gradient, h again, and the gradients of the row scale and of the first bias."""
+    first, need_bias, need_scale = ctx.stages[0], ctx.needs[3], ctx.needs[5]
+    dz, h, sums = planned.gate_gradient(*p, *ctx.gate, z, need_h, need_scale)
+    db = bias_gradient(dz, None, p.splits, ctx.b1_dtype) if need_bias else None
+    dzq = None
+    if wanted[0] or wanted[1]:
+        dzq = first.usages(GRADIENT, dz, p.splits, None, first.history(), None, wanted)
+    return dzq, Kept(h, None, h_amax, None, None, None), sums, db
+
+
+def _fused_gradient(
+    ctx: Any, p: Product, z: Tensor, h_amax: Any, wanted: tuple[bool, bool], need_h: bool
+) -> tuple[Any, Kept, Tensor, Any]:
+    """The same, with both casts in the kernel that makes their values."""
+    (first, second), need_bias, need_scale = ctx.stages, ctx.needs[3], ctx.needs[5]
+    cast, dh = first.settings.casts[GRADIENT], planned.product(*tuple(p)[:-1], None, False)
+    amaxes = (
+        first.amax(GRADIENT, first.history(), None),
+        None,
+        second.amax(INPUT, second.history(), h_amax),
+    )
+    of_h = (False, need_h, second.settings.casts[INPUT].fp8)
+    job = casting.Job(
+        z, None, dh, p.row_scale, p.splits, *amaxes, *wanted, *of_h, need_bias, need_scale
+    )
+    dzq, _, hq, sums = casting.gradients(job, ctx.gate, cast)
+    kept = Kept(hq.columnwise_data, hq.scales, h_amax, None, None, None)
+    return usages_of(dzq, cast), kept, sums, dzq.sums.to(ctx.b1_dtype) if need_bias else None
+
+
 class Experts(torch.autograd.Function):
     """With `tokens` and `rows` from `route`, x is gathered and the result combined.
 
@@ -120,19 +155,35 @@ class Experts(torch.autograd.Function):
         xq = first.usages(INPUT, x, splits, routing, histories[0], None, (True, keep_cast))
         wq = first.weight_usages(w1, cached[0], histories[0], need_x)
         kept = _kept(xq.columnwise if keep_cast else (x if need_w1 else None, None), xq, wq)
-        p = first.forward_product(xq, wq, splits, 2 * features, hidden, b1, scale)
-        h, z, amax = planned.gated(*p, *gate, keep_z, second.measures(INPUT))
+        fused = first.fuses(second, gate, features)
+        terms = (b1, None if fused else scale)
+        p = first.forward_product(xq, wq, splits, 2 * features, hidden, *terms)
+        if fused:
+            z, cast = planned.product(*p, False), second.settings.casts[INPUT]
+            amax = second.amax(INPUT, histories[1], None)
+            xq = usages_of(
+                casting.activation((z, None), (scale, splits), gate, cast, amax, False), cast
+            )
+        else:
+            h, z = planned.gated(*p, *gate, keep_z)
+            xq = second.usages(INPUT, h, splits, None, histories[1], None, (True, False))
 
-        amax = amax if second.measures(INPUT) else None
-        xq = second.usages(INPUT, h, splits, None, histories[1], amax, (True, False))
         wq = second.weight_usages(w2, cached[1], histories[1], keep_z)
         terms = (b2, scale if scale_bias and b2 is not None else None)
         p = second.forward_product(xq, wq, splits, w2.shape[1], features, *terms)
         y = planned.product(*p, tokens is None)
 
         ctx.save_for_backward(
-            *kept, *_kept((None, None), xq, wq), z, b2, scale, splits, tokens, rows
+            *kept,
+            *_kept((None, None), xq, wq),
+            z if keep_z else None,
+            b2,
+            scale,
+            splits,
+            tokens,
+            rows,
         )
+        ctx.fused = fused
         ctx.stages, ctx.needs, ctx.gate, ctx.scale_bias = stages, needs, gate, scale_bias
         ctx.keep_z, ctx.hidden, ctx.b1_dtype = keep_z, hidden, None if b1 is None else b1.dtype
         return y if tokens is None else combine(y, rows)
@@ -145,7 +196,7 @@ class Experts(torch.autograd.Function):
         z, b2, scale, splits, tokens, rows = saved[2 * _KEPT :]
         del saved
         _release_saved(ctx)
-        need_x, need_w1, need_w2, need_b1, need_b2, need_scale = ctx.needs
+        need_x, need_w1, need_w2, _, need_b2, need_scale = ctx.needs
         first, second = ctx.stages
         need_w1 = _wants_weight(ctx, first, need_w1, 1)
         need_w2 = _wants_weight(ctx, second, need_w2, 2)
@@ -162,25 +213,22 @@ class Experts(torch.autograd.Function):
         source = (dy, splits, routing) if casts else (sorted_dy, splits, None)
         dyq = second.usages(GRADIENT, *source, second.history(), None, (True, need_w2))
         dyq = second.recorded(dyq, kept2)
-        p = second.backward_product(dyq, kept2, splits, z.shape[1] // 2, dy.shape[1], scale)
-        measure = first.measures(GRADIENT)
-        dz, h, sums, amax = planned.gate_gradient(*p, *ctx.gate, z, need_w2, need_scale, measure)
+        pairs, width = z.shape
+        wanted = (need_x, need_w1)
+        # With only biases or scales to train, there is nothing to cast.
+        through = _fused_gradient if ctx.fused and (need_x or need_w1) else _gradient
+        p = second.backward_product(dyq, kept2, splits, width // 2, dy.shape[1], scale)
+        dzq, kept2, sums, db1 = through(ctx, p, z, kept2.x_amax, wanted, need_w2)
+        del p, z
         if need_w2:
-            kept2 = Kept(h, None, kept2.x_amax, None, None, None)
-            dw2 = second.weight_gradient(dyq, kept2, None, splits, z.shape[0])
+            dw2 = second.weight_gradient(dyq, kept2, None, splits, pairs)
         if need_scale:
             with_bias = ctx.scale_bias and b2 is not None
             ds = (sums + _row_dots(sorted_dy, b2, splits) if with_bias else sums).to(scale.dtype)
-        pairs, width = z.shape
-        del dyq, p, h, source, sorted_dy, z, kept2
+        del dyq, source, sorted_dy, kept2
 
-        if need_b1:
-            db1 = bias_gradient(dz, None, splits, ctx.b1_dtype)
         if need_x or need_w1:
-            known = (first.history(), amax if measure else None)
-            dzq = first.usages(GRADIENT, dz, splits, None, *known, (need_x, need_w1))
             dzq = first.recorded(dzq, kept1)
-        del dz
         if need_x:
             p = first.backward_product(dzq, kept1, splits, ctx.hidden, width, None)
             dx = planned.product(*p, tokens is None)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from steadfuse.ops.grouped import checks, functions
 from steadfuse.ops.grouped.routing import route
-from steadfuse.ops.grouped.stage import Options, casts_for, history_for_forward, stage_of
-from steadfuse.ops.linear.ops import Settings, as_rows, output_dtype
+from steadfuse.ops.grouped.stage import Options, casts_for, stage_of
+from steadfuse.ops.linear.ops import Settings, amaxes_for_forward, as_rows, output_dtype
 from steadfuse.ops.quant.recipes import Recipe, require_recipe
 from steadfuse.ops.swiglu.form import PLAIN, Gate, SwiGLU, gate_of
 
@@ -42,7 +42,10 @@ def project(x: Tensor, layer: Projection, splits: Any) -> Tensor:
     dtype, needs = output_dtype(x, weight, "x"), _needs(x, weight, bias)
     rows = as_rows(x)
     splits = checks.splits_of(splits, weight.shape[0], rows.shape[0], x.device)
-    stage, history = stage_of(options, weight, dtype), history_for_forward(options, any(needs[:2]))
+    stage, history = (
+        stage_of(options, weight, dtype),
+        amaxes_for_forward(options.settings, any(needs[:2])),
+    )
     apply = functions.GroupedLinear.apply
     return _shaped(apply(rows, weight, bias, splits, stage, options.cached, history, needs), x)
 
@@ -61,8 +64,8 @@ def _experts(
     needs = _needs(*tensors)
     stages = stage_of(up.options, up.weight, dtype), stage_of(down.options, down.weight, dtype)
     histories = (
-        history_for_forward(up.options, any(needs[:2])),
-        history_for_forward(down.options, any(needs[:4]) or needs[5]),
+        amaxes_for_forward(up.options.settings, any(needs[:2])),
+        amaxes_for_forward(down.options.settings, any(needs[:4]) or needs[5]),
     )
     cached = up.options.cached, down.options.cached
     state = (stages, cached, histories, needs)

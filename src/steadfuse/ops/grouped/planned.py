@@ -20,15 +20,15 @@ product = OPS.planned(
     keyed=_PRODUCT_KEYS,
 )
 gated = OPS.planned(
-    f"_grouped_gated({PRODUCT}, {GATE}, bool keep_z, bool measure) -> (Tensor, Tensor, Tensor)",
+    f"_grouped_gated({PRODUCT}, {GATE}, bool keep_z) -> (Tensor, Tensor)",
     outputs=problem.gated,
     launches=planning.gated,
     reference=reference.gated,
     keyed=(*_PRODUCT_KEYS, "run"),
 )
 gate_gradient = OPS.planned(
-    f"_grouped_gate_gradient({PRODUCT}, {GATE}, Tensor z, bool need_h, bool need_scale, "
-    "bool measure) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"_grouped_gate_gradient({PRODUCT}, {GATE}, Tensor z, bool need_h, bool need_scale)"
+    " -> (Tensor, Tensor, Tensor)",
     outputs=problem.gate_gradient,
     launches=planning.gate_gradient,
     reference=reference.gate_gradient,

@@ -110,7 +110,7 @@ def _operands(plan: Plan, p: Product) -> tuple[list[TensorMeta], dict[str, Any]]
 
 
 _UNUSED: dict[str, Any] = {
-    **dict.fromkeys(["x", "weight", "scales", "bias", "z", "h", "sums", "amax_ptr", "glu", "RUN"]),
+    **dict.fromkeys(["x", "weight", "scales", "bias", "z", "h", "sums", "glu", "RUN"]),
     **dict.fromkeys(["CLAMPED", "ZERO_REST", "TRANSPOSED", "COLUMNWISE", "NARROW"], False),
     **dict.fromkeys(["run", "X_KIND", "W_KIND"], 0),
 }
@@ -159,8 +159,8 @@ def _gated_tile(plan: Plan, p: Product, paired_run: int | None) -> Tile:
 
 
 def gated(plan: Plan, *args: Any) -> None:
-    p, gate, (keep_z, measure) = gated_arguments(args)
-    h, z, amax = plan.outputs
+    p, gate, (keep_z,) = gated_arguments(args)
+    h, z = plan.outputs
     ending = pairing(gate, h.shape[1]) | dict(ENDING=GATED)
     tile = _gated_tile(plan, p, ending["RUN"])
     if not tile.step:
@@ -168,15 +168,12 @@ def gated(plan: Plan, *args: Any) -> None:
         _plain(plan, p._replace(row_scale=None), z)
     if keep_z or not tile.step:
         ending["z"] = _ragged(z)
-    if measure:
-        clear(plan, [amax])
-        ending["amax_ptr"] = amax
     _launch_rows(plan, p, tile, h.shape[1], [h], out=_ragged(h), **ending)
 
 
 def gate_gradient(plan: Plan, *args: Any) -> None:
-    p, gate, (z, need_h, need_scale, measure) = gated_arguments(args)
-    dz, h, d_scale, amax = plan.outputs
+    p, gate, (z, need_h, need_scale) = gated_arguments(args)
+    dz, h, d_scale = plan.outputs
     tile = tiles.ALONE  # Fused, it is slower on Hopper.
     ending = pairing(gate, p.n) | dict(ENDING=GRADIENT)
     dh = plan.scratch((p.rows(), p.n), p.dtype)
@@ -184,9 +181,9 @@ def gate_gradient(plan: Plan, *args: Any) -> None:
     if need_h:
         ending["h"] = _ragged(h)
     sums = plan.scratch((cdiv(p.n, tile.cols), p.rows()), torch.float32) if need_scale else None
-    if cleared := [x for x in (sums, amax if measure else None) if x]:
-        clear(plan, cleared)
-    ending |= dict(sums=sums and matrix(sums), amax_ptr=amax if measure else None)
+    if sums:
+        clear(plan, [sums])
+        ending["sums"] = matrix(sums)
     _launch_rows(plan, p, tile, p.n, [dh], x=_ragged(dh), out=_ragged(dz), z=_ragged(z), **ending)
     if sums:
         add_sums(plan, d_scale, sums, step=8)

@@ -87,25 +87,20 @@ def product(*args: Any) -> list[Output]:
     return [Output((p.rows(), p.n), p.dtype)]
 
 
-def _amax(p: Product, measure: bool) -> Output:
-    return Output(p.splits.shape, torch.float32) if measure else NOTHING
-
-
 def gated(*args: Any) -> list[Output]:
-    """h, z, and h's amaxes"""
-    p, _, (keep_z, measure) = gated_arguments(args)
+    """h and z"""
+    p, _, (keep_z,) = gated_arguments(args)
     z = Output((p.rows(), p.n), p.dtype)
-    return [Output((p.rows(), p.n // 2), p.dtype), z if keep_z else NOTHING, _amax(p, measure)]
+    return [Output((p.rows(), p.n // 2), p.dtype), z if keep_z else NOTHING]
 
 
 def gate_gradient(*args: Any) -> list[Output]:
-    """z's gradient, h, the row scale's gradient, and the amaxes of the first"""
-    p, _, (z, need_h, need_scale, measure) = gated_arguments(args)
+    """z's gradient, h, and the row scale's gradient"""
+    p, _, (z, need_h, need_scale) = gated_arguments(args)
     return [
         Output(z.shape, p.dtype),
         Output((p.rows(), p.n), p.dtype) if need_h else NOTHING,
         Output((p.rows(),), torch.float32) if need_scale else NOTHING,
-        _amax(p, measure),
     ]
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from steadfuse.ops.grouped.problem import Outer, Product, gated_arguments
 from steadfuse.ops.quant.reference import counts_of, dequantize, padded
@@ -60,27 +59,21 @@ def product(*args: Any) -> Tensor:
     return _product(p, _scale(p))
 
 
-def _amaxes(x: Tensor, splits: Tensor) -> Tensor:
-    sizes = _members(x.float().abs().nan_to_num(0, 0), splits)
-    return torch.stack([pad(part.flatten(), (0, 1)).max() for part in sizes])
-
-
 def gated(*args: Any) -> tuple[Any, ...]:
-    p, gate, (keep_z, measure) = gated_arguments(args)
+    p, gate, (keep_z,) = gated_arguments(args)
     z = _product(p).to(p.dtype)
     h = (activation(z, gate) * _scale(p)).to(p.dtype)
-    return h, z if keep_z else 0, _amaxes(h, p.splits) if measure else 0
+    return h, z if keep_z else 0
 
 
 def gate_gradient(*args: Any) -> tuple[Any, ...]:
-    p, gate, (z, need_h, need_scale, measure) = gated_arguments(args)
+    p, gate, (z, need_h, need_scale) = gated_arguments(args)
     dh, h = _product(p), activation(z, gate)
     dz = gradient(dh * _scale(p), z, gate)
     return (
         dz,
         h * _scale(p) if need_h else 0,
         _zero_rest((dh * h).sum(1), p.splits) if need_scale else 0,
-        _amaxes(dz, p.splits) if measure else 0,
     )
 
 

@@ -12,13 +12,15 @@ from steadfuse.ops.grouped import planned
 from steadfuse.ops.grouped.problem import Outer, Product, is_transposed
 from steadfuse.ops.grouped.routing import spread
 from steadfuse.ops.linear import accumulation
-from steadfuse.ops.linear.ops import Settings
+from steadfuse.ops.linear.ops import Settings, history, of_role
 from steadfuse.ops.quant import delayed
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.kinds import TENSOR
-from steadfuse.ops.quant.planned import quantize
-from steadfuse.ops.quant.recipes import GRADIENT, INPUT, ROLES, WEIGHT, Recipe
+from steadfuse.ops.quant.planned import Results, quantize
+from steadfuse.ops.quant.recipes import GRADIENT, INPUT, WEIGHT, Recipe
 from steadfuse.ops.quant.storage import Cast
+from steadfuse.ops.swiglu import casting
+from steadfuse.ops.swiglu.form import Gate
 
 
 class Usages(NamedTuple):
@@ -59,7 +61,10 @@ def casts_for(recipe: Recipe | None, device: torch.device) -> tuple[Cast, ...]:
 def _usages(
     x: Tensor, splits: Tensor, index: Any, cast: Cast, amax: Any, rowwise: bool, columnwise: bool
 ) -> Usages:
-    q = quantize(x, splits, amax, (rowwise, columnwise, False), cast, index)
+    return usages_of(quantize(x, splits, amax, (rowwise, columnwise, False), cast, index), cast)
+
+
+def usages_of(q: Results, cast: Cast) -> Usages:
     amax = q.amax if cast.kind == TENSOR else None
     return Usages((q.data, q.scales), (q.columnwise_data, q.columnwise_scales), amax)
 
@@ -75,12 +80,8 @@ def _weight_usages(
     return Usages(q.columnwise, q.rowwise, q.amax) if transposed else q
 
 
-def _of_role(amaxes: Tensor, role: int) -> Tensor:
-    return amaxes.view(len(ROLES), -1)[role]
-
-
 def cast_weight(weight: Tensor, settings: Settings, backward: bool) -> Usages:
-    amax = None if settings.state is None else _of_role(settings.state.amax, WEIGHT)
+    amax = of_role(history(settings), WEIGHT)
     cast = settings.casts[WEIGHT]
     return _weight_usages(
         weight.detach(), is_transposed(weight.stride()), cast, amax, True, backward
@@ -94,22 +95,28 @@ class Stage(NamedTuple):
     dtype: torch.dtype  # Of the activations
     weight_dtype: torch.dtype
 
-    def measures(self, role: int) -> bool:
+    def _measures(self, role: int) -> bool:
         """Whether a cast would first have to read its tensor for the amaxes."""
         casts = self.settings.casts
         return len(casts) > 0 and casts[role].kind == TENSOR and self.settings.state is None
 
+    def fuses(self, second: "Stage", gate: Gate, features: int) -> bool:
+        """Whether the activation between the two is cast as it is made. A module's two layers may
+        have been given different recipes."""
+        ours, theirs = self.settings.casts, second.settings.casts
+        return len(ours) > 0 and ours == theirs and casting.is_fused(ours[INPUT], gate, features)
+
     def _kind(self, role: int) -> int:
         return self.settings.casts[role].kind if self.settings.casts else TENSOR
 
-    def _amax(self, role: int, history: Any, measured: Any) -> Any:
+    def amax(self, role: int, history: Any, measured: Any) -> Any:
         if self.settings.state is None:
             return measured
-        return None if history is None else _of_role(history, role)
+        return of_role(history, role)
 
     def history(self) -> Any:
         """For a backward pass."""
-        return None if self.settings.state is None else self.settings.state.amax
+        return history(self.settings)
 
     def usages(
         self,
@@ -130,11 +137,11 @@ class Stage(NamedTuple):
             x = x if routing is None else spread(x, routing[1])
             return Usages((x, None), (x, None))
         cast, index = self.settings.casts[role], None if routing is None else routing[0]
-        if measured is None and index is not None and self.measures(role) and x.shape[1] > 0:
+        if measured is None and index is not None and self._measures(role) and x.shape[1] > 0:
             # Gathering the tokens' amaxes reads each token once, and not once for each choice.
             sizes = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True)
             measured = _usages(sizes, splits, index, cast, None, True, False).amax
-        return _usages(x, splits, index, cast, self._amax(role, history, measured), *wanted)
+        return _usages(x, splits, index, cast, self.amax(role, history, measured), *wanted)
 
     def weight_usages(self, weight: Tensor, cached: Any, history: Any, backward: bool) -> Usages:
         """Where `backward` wants it but it is not to be saved, the second is the weight itself."""
@@ -143,7 +150,7 @@ class Stage(NamedTuple):
             return Usages((weight, None), (weight, None) if backward else (None, None))
         keep, q = backward and self.settings.save_quantized_weight, cached
         if q is None:
-            cast, amax = self.settings.casts[WEIGHT], self._amax(WEIGHT, history, None)
+            cast, amax = self.settings.casts[WEIGHT], self.amax(WEIGHT, history, None)
             q = _weight_usages(weight, self.transposed, cast, amax, True, keep)
         later = q.columnwise if keep else (weight if backward else None, None)
         return Usages(q.rowwise, later, q.amax)
@@ -173,7 +180,7 @@ class Stage(NamedTuple):
             usage = (kept.weight.mT, None)
         elif kept.weight_scales is None:
             cast = self.settings.casts[WEIGHT]
-            amax = self._amax(WEIGHT, self.history(), kept.weight_amax)
+            amax = self.amax(WEIGHT, self.history(), kept.weight_amax)
             usage = _weight_usages(kept.weight, self.transposed, cast, amax, False, True).columnwise
         left = (*dy.rowwise, self._kind(GRADIENT))
         right = (*usage, not self.transposed and bool(self.settings.casts), self._kind(WEIGHT))
@@ -206,14 +213,6 @@ def stage_of(options: Options, weight: Tensor, dtype: torch.dtype) -> Stage:
     return Stage(
         options.settings, options.owners, is_transposed(weight.stride()), dtype, weight.dtype
     )
-
-
-def history_for_forward(options: Options, trains: bool) -> Any:
-    """A frozen layer's history would never advance, so that layer measures its tensors."""
-    state = options.settings.state
-    if state is None or (torch.is_grad_enabled() and not trains):
-        return None
-    return delayed.for_forward(state)
 
 
 def bias_gradient(dy: Tensor, scale: Any, splits: Tensor, dtype: torch.dtype) -> Any:

@@ -16,7 +16,7 @@ from steadfuse.ops.linear.product import Operand, for_product, is_native, produc
 from steadfuse.ops.quant import delayed, planned
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.planned import Results
-from steadfuse.ops.quant.recipes import GRADIENT, INPUT, WEIGHT, Recipe
+from steadfuse.ops.quant.recipes import GRADIENT, INPUT, ROLES, WEIGHT, Recipe
 from steadfuse.ops.quant.storage import Cast
 from steadfuse.ops.softmax.checks import check_float, not_a_tensor
 
@@ -62,14 +62,25 @@ class CastInput:
         return values[: math.prod(self.shape[:-1]), : self.shape[-1]].reshape(self.shape)
 
 
-def cast_input(x: Tensor, recipe: Recipe, columnwise: bool) -> CastInput:
-    """One cast for several layers. `columnwise` is needed if a weight of theirs is to train."""
-    cast, rows = casts_for(recipe, x.device)[INPUT], as_rows(x.detach())
-    return CastInput(x, planned.quantize(rows, None, None, (True, columnwise, False), cast), cast)
-
-
 def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def history(settings: Settings) -> Tensor | None:
+    return None if settings.state is None else settings.state.amax
+
+
+def of_role(amaxes: Tensor | None, role: int) -> Tensor | None:
+    return (
+        None if amaxes is None else amaxes.narrow(0, role * (n := amaxes.shape[0] // len(ROLES)), n)
+    )
+
+
+def amaxes_for_forward(settings: Settings, trains: bool) -> Tensor | None:
+    """A frozen layer's history would never advance, so that layer measures its tensors."""
+    if settings.state is None or (torch.is_grad_enabled() and not trains):
+        return None
+    return delayed.for_forward(settings.state)
 
 
 def _quantize(
@@ -82,13 +93,81 @@ def _quantize(
     columnwise: bool,
     sums: bool = False,
 ) -> Results:
-    amax = None if amaxes is None else amaxes[role : role + 1]
+    amax = of_role(amaxes, role)
     return planned.quantize(x, None, amax, (rowwise, columnwise, sums), settings.casts[role])
 
 
 def quantize_weight(weight: Tensor, settings: Settings, columnwise: bool) -> Results:
-    amaxes = None if settings.state is None else settings.state.amax
-    return _quantize(weight.detach(), WEIGHT, settings, amaxes, columnwise=columnwise)
+    return _quantize(weight.detach(), WEIGHT, settings, history(settings), columnwise=columnwise)
+
+
+class Saved(NamedTuple):
+    """For the backward pass: columnwise usages, or the weight to cast again, and what to record."""
+
+    x: Any
+    x_scales: Any
+    weight: Any
+    weight_scales: Any
+    x_amax: Any
+    weight_amax: Any
+
+
+def forward_product(
+    xq: Results,
+    rows: int,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    settings: Settings,
+    amaxes: Tensor | None,
+    wq: Results | None,
+    needs: tuple[bool, bool],
+) -> tuple[Tensor, Saved]:
+    """`needs` says which of x and the weight are to get a gradient."""
+    keep = needs[0] and settings.save_quantized_weight
+    if wq is None:
+        wq = _quantize(weight, WEIGHT, settings, amaxes, columnwise=keep)
+    later = (wq.columnwise_data, wq.columnwise_scales) if keep else (weight, None)
+    saved = Saved(
+        *((xq.columnwise_data, xq.columnwise_scales) if needs[1] else (None, None)),
+        *(later if needs[0] else (None, None)),
+        *((None, None) if amaxes is None else (xq.amax, wq.amax)),
+    )
+    a = Operand(xq.data, xq.scales, settings.casts[INPUT].kind)
+    b = Operand(wq.data, wq.scales, settings.casts[WEIGHT].kind)
+    return product(a, b, bias, rows, weight.shape[0], dtype, True), saved
+
+
+def backward_products(
+    dyq: Results,
+    saved: Saved,
+    settings: Settings,
+    sizes: tuple[int, ...],
+    dtypes: tuple[torch.dtype, torch.dtype],
+    needs: tuple[bool, bool],
+) -> tuple[Any, Any]:
+    """The gradients of x and the weight. `sizes` is (rows, outputs, inputs)."""
+    (m, n, k), casts, dx, dw = sizes, settings.casts, None, None
+    scales, turned_scales = dyq.scales, dyq.columnwise_scales
+    if settings.state is not None:
+        seen = (saved.x_amax, saved.weight_amax, dyq.amax)
+        scales = turned_scales = delayed.record(scales, seen, settings.state)
+    if needs[0]:
+        data, weight_scales = saved.weight, saved.weight_scales
+        if weight_scales is None:
+            wq = _quantize(
+                data, WEIGHT, settings, history(settings), rowwise=False, columnwise=True
+            )
+            data, weight_scales = wq.columnwise_data, wq.columnwise_scales
+        a = Operand(dyq.data, scales, casts[GRADIENT].kind)
+        dx = product(
+            a, Operand(data, weight_scales, casts[WEIGHT].kind), None, m, k, dtypes[0], False
+        )
+    if needs[1]:
+        a = Operand(dyq.columnwise_data, turned_scales, casts[GRADIENT].kind)
+        b = Operand(saved.x, saved.x_scales, casts[INPUT].kind)
+        dw = product(a, b, None, n, k, dtypes[1], False)
+    return dx, dw
 
 
 class _Linear(torch.autograd.Function):
@@ -104,59 +183,37 @@ class _Linear(torch.autograd.Function):
         made: tuple[Results | None, Results | None],
         needs: tuple[bool, bool],
     ) -> Tensor:
-        need_x, need_weight = needs
-        keep = need_x and settings.save_quantized_weight
         xq, wq = made
         if xq is None:
-            xq = _quantize(x, INPUT, settings, amaxes, columnwise=need_weight)
-        if wq is None:
-            wq = _quantize(weight, WEIGHT, settings, amaxes, columnwise=keep)
-        ctx.save_for_backward(
-            *((xq.columnwise_data, xq.columnwise_scales) if need_weight else (None, None)),
-            *((wq.columnwise_data, wq.columnwise_scales) if keep else (None, None)),
-            weight if need_x and not keep else None,
-            *((None, None) if amaxes is None else (xq.amax, wq.amax)),
-        )
-        ctx.settings, ctx.dtypes, ctx.features = settings, (x.dtype, weight.dtype), x.shape[1]
-        ctx.needs = (need_x, need_weight, bias is not None and bias.requires_grad)
+            xq = _quantize(x, INPUT, settings, amaxes, columnwise=needs[1])
+        y, saved = forward_product(xq, x.shape[0], weight, bias, dtype, settings, amaxes, wq, needs)
+        ctx.save_for_backward(*saved)
+        ctx.settings, ctx.features = settings, x.shape[1]
+        ctx.dtypes = (x.dtype, torch.float32 if settings.accumulate else weight.dtype)
+        ctx.needs = (*needs, bias is not None and bias.requires_grad)
         if settings.accumulate:
             ctx.weight = weight
-        a = Operand(xq.data, xq.scales, settings.casts[INPUT].kind)
-        b = Operand(wq.data, wq.scales, settings.casts[WEIGHT].kind)
-        return product(a, b, bias, x.shape[0], weight.shape[0], dtype, True)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         accumulation.refuse_second_derivative()
-        x_data, x_scales, w_data, w_scales, weight, x_amax, w_amax = ctx.saved_tensors
-        (need_x, need_weight, need_bias), settings = ctx.needs, ctx.settings
+        saved, (need_x, need_weight, need_bias), settings = (
+            ctx.saved_tensors,
+            ctx.needs,
+            ctx.settings,
+        )
         need_weight = need_weight and (not settings.accumulate or accumulation.is_asked_for(ctx))
         if not (need_x or need_weight):
             return None, None, dy.sum(0) if need_bias else None, *[None] * 5
-        (m, n), k, casts = dy.shape, ctx.features, settings.casts
-        amaxes = None if settings.state is None else settings.state.amax
+        amaxes = history(settings)
         dyq = _quantize(
             dy, GRADIENT, settings, amaxes, rowwise=need_x, columnwise=need_weight, sums=need_bias
         )
-        scales, turned_scales = dyq.scales, dyq.columnwise_scales
-        if settings.state is not None:
-            seen = (x_amax, w_amax, dyq.amax)
-            scales = turned_scales = delayed.record(scales, seen, settings.state)
-        dx = dw = None
-        if need_x:
-            if weight is not None:
-                wq = _quantize(weight, WEIGHT, settings, amaxes, rowwise=False, columnwise=True)
-                w_data, w_scales = wq.columnwise_data, wq.columnwise_scales
-            a = Operand(dyq.data, scales, casts[GRADIENT].kind)
-            b = Operand(w_data, w_scales, casts[WEIGHT].kind)
-            dx = product(a, b, None, m, k, ctx.dtypes[0], False)
-        if need_weight:
-            a = Operand(dyq.columnwise_data, turned_scales, casts[GRADIENT].kind)
-            b = Operand(x_data, x_scales, casts[INPUT].kind)
-            dtype = torch.float32 if settings.accumulate else ctx.dtypes[1]
-            dw = product(a, b, None, n, k, dtype, False)
-            if settings.accumulate:
-                dw = accumulation.accumulate(ctx.weight, dw, settings.overwrite)
+        form = ((*dy.shape, ctx.features), ctx.dtypes, (need_x, need_weight))
+        dx, dw = backward_products(dyq, Saved(*saved), settings, *form)
+        if need_weight and settings.accumulate:
+            dw = accumulation.accumulate(ctx.weight, dw, settings.overwrite)
         return dx, dw, dyq.sums if need_bias else None, *[None] * 5
 
 
@@ -202,9 +259,6 @@ def linear(
         y = accumulation.AccumulatingLinear.apply(rows, weight, bias, dtype, settings.overwrite)
     else:
         needs = (training and x.requires_grad, training and weight.requires_grad)
-        amaxes = None
-        # A frozen layer's history would never advance, so that layer measures its tensors.
-        if settings.state is not None and (needs[0] or needs[1] or not training):
-            amaxes = delayed.for_forward(settings.state)
+        amaxes = amaxes_for_forward(settings, needs[0] or needs[1])
         y = _Linear.apply(rows, weight, bias, dtype, settings, amaxes, (usages, cached), needs)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])  # type: ignore[no-any-return]

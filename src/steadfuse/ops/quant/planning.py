@@ -36,7 +36,7 @@ def _reading_in_runs(x: TensorMeta, tile: tiles.Tile) -> dict[str, Any]:
     return args | dict(RUN=tile.run if x.aligned and args["ALIGN"] > 1 else 1)
 
 
-def _cover(rows: int, cols: int, tile: tiles.Tile) -> tuple[int, dict[str, Any]]:
+def cover(rows: int, cols: int, tile: tiles.Tile) -> tuple[int, dict[str, Any]]:
     across = cdiv(cols, tile.cols)
     args = dict(across=divisor(across), ROWS=tile.rows, COLS=tile.cols, num_warps=tile.warps)
     return cdiv(rows, tile.rows) * across, args
@@ -86,6 +86,28 @@ def group_table(
     return table
 
 
+def measuring_programs(plan: Plan, n_tiles: int, given: bool) -> int:
+    """With an amax given there is mostly nothing to do, which few programs find out sooner."""
+    return min(n_tiles, 8 * plan.gpu.multiprocessors) if given else n_tiles
+
+
+def derive(plan: Plan, triples: list[Any], given: Any, cast: Cast, source: torch.dtype) -> None:
+    """From each (amaxes, scales, inverses), the last two. Within a cast, the division's slow path
+    would double the registers."""
+    from steadfuse.ops.quant.kernels.measure import derive_kernel
+
+    jobs = tuple((*triple, math.prod(triple[0].shape)) for triple in triples)
+    plan.launch(
+        derive_kernel,
+        (cdiv(max(job[3] for job in jobs), _FLAT),),
+        jobs=jobs,
+        given_ptr=given,
+        rule=cast.rule(source),
+        POWER_OF_2=cast.power_of_2,
+        BLOCK=_FLAT,
+    )
+
+
 def _measure(
     plan: Plan, source: Any, norm: Any, table: Any, given: Any, inverses: list[Any], cast: Cast
 ) -> list[Any]:
@@ -102,12 +124,10 @@ def _measure(
     if not known:
         clear(plan, [amax for amax in amaxes if amax])
     rows = table.shape[0] * CHUNK if table else rows
-    n_tiles, walk = _cover(rows, cols, tiles.MEASURES[cast.kind])
-    # With an amax given there is mostly nothing to do, which few programs find out sooner.
-    programs = min(n_tiles, 8 * plan.gpu.multiprocessors) if given else n_tiles
+    n_tiles, walk = cover(rows, cols, tiles.MEASURES[cast.kind])
     plan.launch(
         measure.measure_kernel,
-        (0 if known else programs,),
+        (0 if known else measuring_programs(plan, n_tiles, given is not None),),
         x=source,
         norm=norm,
         rowwise=amaxes[0] and matrix(amaxes[0]),
@@ -121,16 +141,7 @@ def _measure(
         **_reading_in_runs(x, tiles.MEASURES[cast.kind]),
     )
     triples = zip(amaxes, scales, inverses, strict=True)
-    jobs = tuple((*job, math.prod(job[0].shape)) for job in triples if job[0])
-    plan.launch(
-        measure.derive_kernel,
-        (cdiv(max(job[3] for job in jobs), _FLAT),),
-        jobs=jobs,
-        given_ptr=given,
-        rule=cast.rule(x.dtype),
-        POWER_OF_2=cast.power_of_2,
-        BLOCK=_FLAT,
-    )
+    derive(plan, [job for job in triples if job[0]], given, cast, x.dtype)
     return [scales[0], scales[0]] if cast.kind == TENSOR else scales
 
 
@@ -174,7 +185,7 @@ def quantize(
     sums = (
         plan.scratch((cdiv(rows, tile.rows), x.shape[1]), torch.float32) if bias_gradient else None
     )
-    n_tiles, walk = _cover(rows, cols, tile)
+    n_tiles, walk = cover(rows, cols, tile)
     plan.launch(
         kernels.quantize_kernel,
         (n_tiles,),
@@ -234,7 +245,7 @@ def dequantize(
     (out,) = plan.outputs
     table = group_table(plan, splits, rows)
     tile = tiles.CASTS[kind, columnwise]
-    n_tiles, walk = _cover(table.shape[0] * CHUNK if table else rows, out.shape[1], tile)
+    n_tiles, walk = cover(table.shape[0] * CHUNK if table else rows, out.shape[1], tile)
     plan.launch(
         dequantize_kernel,
         (n_tiles,),

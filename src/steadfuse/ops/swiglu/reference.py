@@ -40,15 +40,15 @@ def gradient(dh: Tensor, z: Tensor, gate: Gate) -> Tensor:
     return dz
 
 
-def _joined(gate: Tensor, up: Tensor) -> Tensor:
+def joined(gate: Tensor, up: Tensor) -> Tensor:
     return torch.cat([gate.float(), up.float()], -1)  # Autocast refuses the other 16-bit float.
 
 
 def forward(z: Tensor, up: Tensor | None, *gate: Any) -> Tensor:
-    return activation(z if up is None else _joined(z, up), Gate(*gate))
+    return activation(z if up is None else joined(z, up), Gate(*gate))
 
 
 def backward(dh: Tensor, z: Tensor, up: Tensor | None, *gate: Any) -> tuple[Any, ...]:
     if up is None:
         return gradient(dh, z, Gate(*gate)), 0
-    return gradient(dh, _joined(z, up), Gate(*gate)).tensor_split(2, -1)
+    return gradient(dh, joined(z, up), Gate(*gate)).tensor_split(2, -1)

@@ -23,8 +23,6 @@ from steadfuse.ops.grouped.kernels.operands import (
     view_of,
 )
 from steadfuse.ops.grouped.kernels.schedule import entry
-from steadfuse.ops.quant.kernels.cast import infinity_as_nan
-from steadfuse.ops.quant.kernels.measure import raise_to
 from steadfuse.ops.swiglu.kernels import gate
 
 PLAIN, GATED, GRADIENT = map(tl.constexpr, (endings.PLAIN, endings.GATED, endings.GRADIENT))
@@ -94,11 +92,6 @@ def _rounded(parts: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _sizes(block: tl.tensor) -> tl.tensor:
-    return tl.abs(infinity_as_nan(block.to(tl.float32)))
-
-
-@triton.jit
 def _zero_rest(out: tl.tuple, first: tl.tensor, ALIGN: tl.constexpr) -> None:
     for row in range(first + 8 * tl.program_id(0), out[0][1], 8 * tl.num_programs(0)):
         for column in range(0, out[0][2], 512):
@@ -116,7 +109,6 @@ def rows_kernel(
     z: tl.tuple,
     h: tl.tuple,
     sums: tl.tuple,
-    amax_ptr: tl.tensor,
     table_ptr: tl.tensor,
     depth: tl.tensor,
     glu: tl.tuple,
@@ -191,7 +183,7 @@ def rows_kernel(
         scale = 1.0
         if row_scale is not None:
             scale = load((row_scale,), (member, row, live, 0), ROWS, 1, 1).to(tl.float32)
-        total, amax = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, PIECE), tl.float32)
+        total = tl.zeros((ROWS,), tl.float32)
         for p in tl.static_range(COLS // PIECE):
             spot = (member, row, live, feature + p * PIECE)
             values: tl.tuple = ()
@@ -223,17 +215,10 @@ def rows_kernel(
                 parts = gate.separated(parts, RUN)
 
             if ENDING == GATED:
-                active = gate.activation(parts, scale, glu, CLAMPED).to(DTYPE)
-                store(out_views[0], spot, active, ALIGN)
-                if amax_ptr is not None:
-                    real = spot[3] + tl.arange(0, PIECE)[None, :] < out[0][2]
-                    amax = tl.maximum(amax, _sizes(tl.where(real, active, 0.0)))
+                store(out_views[0], spot, gate.activation(parts, scale, glu, CLAMPED), ALIGN)
             elif ENDING == GRADIENT:
                 d_gate, d_up, active = gate.gradients(values[0], parts, scale, glu, CLAMPED)
-                dz = _rounded((d_gate, d_up), DTYPE)
-                if amax_ptr is not None:
-                    amax = tl.maximum(amax, tl.maximum(_sizes(dz[0]), _sizes(dz[1])))
-                dz = gate.interleaved(dz, RUN)
+                dz = gate.interleaved(_rounded((d_gate, d_up), DTYPE), RUN)
                 for i in tl.static_range(len(dz)):
                     store(out_views[i], z_spot, dz[i], ALIGN)
                 if h is not None:
@@ -243,7 +228,5 @@ def rows_kernel(
         rows = tl.arange(0, ROWS)
         if sums is not None:
             tl.store(sums[0] + tile[5].to(tl.int64) * sums[2] + row + rows, total, mask=rows < live)
-        if amax_ptr is not None:
-            raise_to(amax_ptr + member, tl.max(tl.where(rows[:, None] < live, amax, 0.0)), None)
     if ZERO_REST:
         _zero_rest(out, tl.load(table_ptr + 1), ALIGN)
