@@ -26,7 +26,7 @@ if len(ids) < args.length:
     parser.error(f"the text has {len(ids)} tokens, which is less than --length")
 data = [{"input_ids": row, "labels": row} for row in ids.unfold(0, args.length, args.length)]
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)  # And saved so
 sf.accelerate(model, recipe=sf.quant.CurrentScaling() if args.fp8 else None)
 print(sf.explain_accelerate(model))
 

@@ -74,6 +74,33 @@ def test_packed_documents_are_as_if_alone(family, form):
     assert_alike(got, gradients(plain, alone))
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_documents_stay_apart_beside_padding(side):
+    (ours, plain), batch = pair("llama"), tokens(2, 20)
+    positions = torch.tensor([*range(5, 14), *range(2, 13)], device=DEVICE).expand(2, -1)
+    real = torch.ones_like(positions)
+    real[1, 0 if side == "left" else -1] = 0
+    got = ours(batch["input_ids"], attention_mask=real, position_ids=positions).logits[0]
+    alone = plain(batch["input_ids"][:1, 9:], position_ids=positions[:1, 9:]).logits[0]
+    torch.testing.assert_close(got[9:], alone, rtol=1e-4, atol=1e-4)
+
+
+def test_positions_that_are_made_within_the_model():
+    def restarting(_, args, kwargs):
+        return args, kwargs | dict(position_ids=torch.arange(21, device=DEVICE)[None] % 8)
+
+    models, batch = pair("llama"), tokens() | dict(use_cache=False)
+    for model in models:
+        model.model.register_forward_pre_hook(restarting, with_kwargs=True)
+    assert_alike(*(step(model, **batch) for model in models))
+
+
+def test_padding_on_the_right_has_its_logits_too():
+    batch = tokens()
+    batch["attention_mask"] = (torch.arange(21) < torch.tensor([[13], [21]])).to(DEVICE)
+    assert_alike(*(step(model, **batch) for model in pair("llama")))
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_mask_of_the_caller_s_own(family):
     mask = torch.zeros(2, 1, 21, 21, device=DEVICE).masked_fill(
@@ -135,7 +162,7 @@ def test_a_loss_of_the_logits_has_its_gradient():
 def test_hooks_and_hidden_states_see_what_they_did():
     def seen(model, batch):
         found, layer = [], model.model.layers[0]
-        for module in (layer.post_attention_layernorm, model.lm_head):
+        for module in (layer.post_attention_layernorm, layer.mlp.act_fn, model.lm_head):
             module.register_forward_hook(lambda _, args, y: found.extend([*args, y]))
         return [model(**batch, output_hidden_states=True).hidden_states, found]
 
@@ -184,6 +211,8 @@ def test_fp8_is_near(family, name):
         ("gemma2", {}, "sf.rope, but not the attention: it caps its scores"),
         ("glm4", {}, "sf.attention"),  # Its pairs are neighbours.
         ("granite", dict(logits_scaling=2.0, residual_multiplier=0.5), "sf.rms_norm"),
+        ("doge", {}, "sf.rms_norm"),  # It reads its mask.
+        ("llama", dict(head_dim=264), "sf.rms_norm"),
         ("llama", dict(hidden_act="gelu"), "sf.rms_norm"),
         ("gpt2", dict(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0), None),
     ],
@@ -226,10 +255,35 @@ def test_delayed_scaling_adds_only_its_state():
     assert sf.accelerate(ours).state_dict().keys() == plain.state_dict().keys()
 
 
+def test_the_report_says_why_the_loss_is_left():
+    left = sf.explain_accelerate(pair("gemma2")[0]).left
+    assert left["lm_head"] == "the model scales or caps its logits"
+
+
+def test_a_second_call_finds_a_resized_head():
+    model = pair("qwen3")[0]
+    model.resize_token_embeddings(120, mean_resizing=False)
+    assert "lm_head" in sf.explain_accelerate(model).left
+    assert sf.accelerate(model)(**tokens()).logits.operands is not None
+
+
+def test_pieces_can_be_skipped():
+    model = sf.accelerate(
+        plain_model("qwen3_moe"), skip=["attention", "experts", "rope", "loss", "mlp"]
+    )
+    assert set(sf.explain_accelerate(model).replaced.values()) == {
+        "sf.rms_norm",
+        "the residual is added within the norm",
+    }
+    assert type(model(**tokens()).logits) is torch.Tensor
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="a model of transformers, got Linear"):
         sf.accelerate(torch.nn.Linear(2, 2))
     model = plain_model("llama")
     with pytest.raises(TypeError, match="recipe"):
         sf.accelerate(model, "fp8")
+    with pytest.raises(ValueError, match="skip must be a list"):
+        sf.accelerate(model, skip="loss")
     assert not sf.explain_accelerate(model).replaced

@@ -13,8 +13,9 @@ from torch.nn.functional import pad
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from steadfuse.integrations.transformers import call
+from steadfuse.integrations.transformers import decoder
 from steadfuse.ops.attention.ops import attention
+from steadfuse.ops.attention.problem import LARGEST_HEAD
 
 _CAUSAL, _WINDOW, _PACKED = (
     "causal_mask_function",
@@ -24,42 +25,51 @@ _CAUSAL, _WINDOW, _PACKED = (
 _BANDED = {_CAUSAL, _WINDOW, _PACKED, "and_masks", "remap_positions_for_packed_sequence"}
 
 
-def _starts(first: Tensor) -> Tensor:
-    """cu_seqlens from [batch, tokens], which is True where a document starts within a row."""
-    return pad(pad(first[:, 1:], (1, 0), value=True).flatten(), (0, 1), value=True).nonzero()[:, 0]
-
-
 class Band:
     """A causal mask over the tokens of one forward pass. The layers share what it works out."""
 
     ndim = 4  # `generate` hands a finished mask back, and transformers asks this of it.
 
-    def __init__(self, window: int | None, real: Tensor | None, documents: Tensor | None) -> None:
-        """`real` is False for padding, and `documents` numbers them. Both are [batch, tokens]."""
-        self.options: dict[str, Any] = dict(causal=True, window=window and (window - 1, 0))
-        self.settled = True
-        if documents is not None:
-            self._pack(_starts(documents != documents.roll(1, 1)))
-        elif real is None or real.all():
-            self.settled = False
-        elif (real[:, 1:] <= real[:, :-1]).all():
-            self.options["cu_seqlens_q"] = pad(real.sum(1).cumsum(0), (1, 0))
-        else:
-            self.options["mask"] = ~real[:, None, None]
+    def __init__(self, given: dict[str, Any], window: int | None, documents: Any) -> None:
+        """`documents` numbers those that transformers has found, as [batch, tokens]."""
+        self.given, self.window, self.documents = given, window, documents
+        self.counted = decoder.counts_positions()
+        self.options: dict[str, Any] | None = None
 
-    def _pack(self, starts: Tensor) -> None:
-        self.options |= dict(layout="thd", cu_seqlens_q=starts)
+    def _starts(self, real: Any, positions: Any) -> Tensor | None:
+        """Unlike transformers, it finds documents beside a mask or a cache too."""
+        batch, tokens = self.given["batch_size"], self.given["q_length"]
+        if self.documents is not None:
+            first = self.documents != self.documents.roll(1, 1)
+        elif self.counted or positions is None or positions.shape[1:] != (tokens,):
+            return None
+        else:
+            first = (positions == 0) | (positions < positions.roll(1, 1))
+            first = first if real is None else first & real & real.roll(1, 1)
+        first = pad(first.expand(batch, -1)[:, 1:], (1, 0), value=True)
+        starts = pad(first.flatten(), (0, 1), value=True).nonzero()[:, 0]
+        return starts if len(starts) > batch + 1 else None
 
     @torch.compiler.disable
-    def settle(self, shape: Any, starts: Tensor | None, positions: Tensor | None) -> None:
-        """Looks for documents among the arguments that only a layer gets."""
-        given = call.current().positions  # Reading them waits for the GPU.
-        if starts is None and given and positions is not None and positions.shape[1:] == shape[1:]:
-            starts = _starts((positions == 0).expand(shape))
-            starts = starts if len(starts) > shape[0] + 1 else None
-        if starts is not None:
-            self._pack(starts)
-        self.settled = True
+    def settle(self, starts: Tensor | None, positions: Tensor | None) -> dict[str, Any]:
+        """The options for `sf.attention`, from arguments that only a layer gets."""
+        real, tokens = self.given.get("attention_mask"), self.given["q_length"]
+        real = real if real is None else pad(real, (0, tokens - real.shape[1]))
+        real = None if real is None or real.all() else real
+        options: dict[str, Any] = dict(causal=True, window=self.window and (self.window - 1, 0))
+        if (starts := self._starts(real, positions) if starts is None else starts) is not None:
+            options.update(layout="thd", cu_seqlens_q=starts)
+            real = real if real is None else real.reshape(1, -1)
+        elif real is not None and (real[:, 1:] <= real[:, :-1]).all():
+            # Padding on the right is no key, but is still a query.
+            rows = torch.arange(len(real) + 1, device=real.device) * tokens
+            keys = pad(real.sum(1).cumsum(0), (1, 0))
+            options.update(causal="top_left", cu_seqlens_q=rows, cu_seqlens_kv=keys)
+            real = None
+        if real is not None:
+            options["mask"] = ~real[:, None, None]
+        self.options = options
+        return options
 
 
 def _parts(function: Any) -> Iterator[tuple[str, list[Any]]]:
@@ -82,9 +92,7 @@ def mask(**given: Any) -> Any:
     tokens = given["q_length"]
     if not banded or unwanted or given["kv_length"] != tokens or given["q_offset"] != 0:
         return sdpa_mask(**given)
-    real = real if real is None else pad(real, (0, tokens - real.shape[1]))
-    window, documents = (parts.get(name, [None])[0] for name in (_WINDOW, _PACKED))
-    return Band(window, real, documents)
+    return Band(given, *(parts.get(name, [None])[0] for name in (_WINDOW, _PACKED)))
 
 
 def forward(
@@ -102,11 +110,12 @@ def forward(
     if given.get("softcap") is not None:
         raise ValueError(f"steadfuse's attention has no softcap, got {given['softcap']}")
     bias, (batch, _, tokens, _) = given.get("position_bias"), query.shape
-    if isinstance(attention_mask, Band):
-        if not attention_mask.settled:
-            found = given.get("cu_seq_lens_q"), given.get("position_ids")
-            attention_mask.settle((batch, tokens), *found)
-        options = attention_mask.options
+    banded = isinstance(attention_mask, Band)
+    if banded and s_aux is None and max(query.shape[3], value.shape[3]) > LARGEST_HEAD:
+        banded, attention_mask = False, sdpa_mask(**attention_mask.given)
+    if banded:
+        found = given.get("cu_seq_lens_q"), given.get("position_ids")
+        options = attention_mask.options or attention_mask.settle(*found)
     elif s_aux is None:
         args = (query, key, value, attention_mask, dropout, scaling)
         return sdpa_attention_forward(module, *args, **given)

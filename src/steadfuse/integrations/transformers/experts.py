@@ -57,7 +57,8 @@ def set_recipe(module: Any, recipe: Recipe | None) -> None:
 def _projection(module: Any, name: str) -> Projection:
     weight, scaling = getattr(module, name), getattr(module, f"{name}_scaling", None)
     state = None if scaling is None else scaling.state(weight.device)
-    settings = Settings(casts_for(recipe_of(module), weight.device), state, True, False, False)
+    casts = casts_for(recipe_of(module), weight.device)
+    settings = Settings(casts, state, save_quantized_weight=True, accumulate=False, overwrite=False)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     return Projection(weight.mT if module.is_transposed else weight, bias, Options(settings))
 

@@ -17,6 +17,13 @@ KNOWN = {
     "norm": ("llama LlamaRMSNorm.forward", "gpt_oss GptOssRMSNorm.forward"),
     "mlp": ("llama LlamaMLP.forward",),
     "layer": ("llama LlamaDecoderLayer.forward", "gpt_oss GptOssDecoderLayer.forward"),
+    # These count the positions if they are given none.
+    "decoder": (
+        "llama LlamaModel.forward",
+        "qwen3 Qwen3Model.forward",
+        "qwen3_moe Qwen3MoeModel.forward",
+        "gpt_oss GptOssModel.forward",
+    ),
     # These give their input to nothing but the three projections.
     "attention": (
         "llama LlamaAttention.forward",
@@ -28,8 +35,8 @@ KNOWN = {
     "gate": ("qwen3_moe Qwen3MoeExperts._apply_gate",),
     "clamped gate": ("gpt_oss GptOssExperts._apply_gate",),
 }
-# The linear layers that take a recipe. Routers, heads and adapters are named otherwise.
-PROJECTION = r"(.*\.)?\d+\.(.*\.)?(\w+_proj|fc\d|w\d)(\.base_layer)?"
+# The linear layers that take a recipe. Routers, indexers, heads and adapters are named otherwise.
+PROJECTION = r"(?!.*indexer)(.*\.)?\d+\.(.*\.)?(\w+_proj|fc\d|w\d)(\.base_layer)?"
 
 
 def function_of(piece: Any) -> FunctionType | None:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 from steadfuse.integrations.transformers.families import function_of, is_known
-from steadfuse.integrations.transformers.swaps import is_watched, maker_of, rebound
+from steadfuse.integrations.transformers.swaps import Maker, is_watched, maker_of, original, rebound
 from steadfuse.nn import Linear
 from steadfuse.ops.linear.gated import GATE, gated_input
 from steadfuse.ops.linear.ops import CastInput
@@ -17,6 +18,7 @@ from steadfuse.ops.swiglu.casting import is_fused
 from steadfuse.ops.swiglu.ops import swiglu
 
 ROTATION = "apply_rotary_pos_emb"
+_SILU = (torch.nn.SiLU, type(ACT2FN["silu"]))
 
 
 def _shared_recipe(layers: Any) -> Any:
@@ -30,8 +32,8 @@ def _normalise(norm: Any, x: Tensor, residual: Any = None, readers: Any = ()) ->
     """`readers` are all that get the result. If they share a recipe, it is made in FP8."""
     recipe = _shared_recipe(readers)
     trains = recipe is not None and any(reader.weight.requires_grad for reader in readers)
-    form = (norm.variance_epsilon, False, False, recipe, trains)
-    return normalise(x, residual, norm.weight, None, *form)
+    form = dict(eps=norm.variance_epsilon, zero_centered_gamma=False, centred=False)
+    return normalise(x, residual, norm.weight, None, **form, recipe=recipe, columnwise=trains)
 
 
 def norm(_: Any) -> Any:
@@ -41,14 +43,20 @@ def norm(_: Any) -> Any:
     return forward
 
 
+def _has_plain_silu(block: Any) -> bool:
+    return is_silu(block.act_fn) and not is_watched(block.act_fn)
+
+
 def _can_fuse(x: CastInput, gate: Any, up: Any) -> bool:
     plain = all(layer.bias is None and not layer.fuse_wgrad_accumulation for layer in (gate, up))
     alike = gate.weight.requires_grad == up.weight.requires_grad
     return plain and alike and is_fused(x.cast, GATE, gate.out_features)
 
 
-def mlp(_: Any) -> Any:
+def mlp(base: Any) -> Any:
     def forward(self: Any, x: Any) -> Any:
+        if not _has_plain_silu(self):
+            return base.forward(self, x)
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
         if isinstance(x, CastInput) and _shared_recipe(layers) and _can_fuse(x, gate, up):
             weights = gate.weight, up.weight, down.weight
@@ -121,6 +129,16 @@ def layer(base: Any) -> Any:
 
 
 def is_silu(activation: Any) -> bool:
-    from transformers.activations import ACT2FN
+    return type(activation) in _SILU
 
-    return type(activation) in (torch.nn.SiLU, type(ACT2FN["silu"]))
+
+def twin_of(module: Any) -> tuple[str, Maker] | None:
+    """The piece that the module is, and what makes its new forward pass."""
+    kind = original(module)
+    if is_known(kind.forward, "norm") and module.weight.dim() == 1:
+        return "norm", norm
+    if is_known(kind.forward, "layer"):
+        return "norm", layer
+    if is_known(kind.forward, "mlp") and is_silu(module.act_fn):
+        return "mlp", mlp
+    return ("rope", attention) if rotation_of(kind) else None

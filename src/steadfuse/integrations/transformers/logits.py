@@ -48,6 +48,9 @@ class DeferredLogits(Tensor):
     def data_ptr(self) -> int:
         return self.made().data_ptr()
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.made().numpy(force=force)
+
     def tolist(self) -> Any:
         return self.made().tolist()
 

@@ -4,22 +4,28 @@ In training with labels, the head returns deferred logits, and the loss takes th
 model that changes its logits first has thereby made them, and gets transformers' loss.
 """
 
+import contextvars
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from steadfuse.integrations.transformers import call
 from steadfuse.integrations.transformers.logits import DeferredLogits, defer
-from steadfuse.integrations.transformers.swaps import is_watched
+from steadfuse.integrations.transformers.swaps import is_watched, while_set
 from steadfuse.ops.cross_entropy.ops import linear_cross_entropy
 from steadfuse.ops.linear.ops import output_dtype
+
+_has_labels = contextvars.ContextVar("has_labels", default=False)
+
+
+def model(base: Any) -> Any:
+    return while_set(base.forward, _has_labels, lambda _, given: given.get("labels") is not None)
 
 
 def head(base: Any) -> Any:
     def forward(self: Any, input: Tensor) -> Any:
-        trains = call.current().labels and torch.is_grad_enabled()
+        trains = not torch.compiler.is_compiling() and _has_labels.get() and torch.is_grad_enabled()
         # With fewer tokens than features, the logits are smaller than a copy of the weight.
         if trains and input.numel() > self.in_features**2 and not is_watched(self):
             return defer(input, self.weight, self.bias, output_dtype(input, self.weight))

@@ -6,6 +6,7 @@ writes that name into a checkpoint's configuration.
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import CellType, FunctionType
 from typing import Any
 
@@ -33,10 +34,34 @@ def maker_of(module: torch.nn.Module) -> Maker | None:
     return getattr(type(module), "_steadfuse_maker", None)
 
 
-def swap(module: torch.nn.Module, maker: Maker) -> None:
-    if maker_of(module) is None:
+def original(module: Any) -> Any:
+    """Its class, or the one that it had before a swap."""
+    return type(module).__base__ if "_steadfuse_maker" in vars(type(module)) else type(module)
+
+
+def swap(module: torch.nn.Module, maker: Maker) -> bool:
+    """Returns whether it now has that forward pass. `device_map` and `Trainer` give a module one of
+    its own, which would not call the class's."""
+    if maker_of(module) is None and "forward" not in vars(module):
         base: Any = type(module)
         module.__class__ = _subclass(base, maker)
+    return maker_of(module) is maker
+
+
+def while_set(forward: Any, variable: ContextVar[bool], value: Callable[[Any, Any], bool]) -> Any:
+    """`forward`, which tells the modules within it something about its arguments."""
+
+    @functools.wraps(forward)
+    def telling(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(self, *args, **kwargs)
+        token = variable.set(value(args, kwargs))
+        try:
+            return forward(self, *args, **kwargs)
+        finally:
+            variable.reset(token)
+
+    return telling
 
 
 def rebound(function: Any, meanings: dict[str, Any]) -> Any:
@@ -54,5 +79,10 @@ def rebound(function: Any, meanings: dict[str, Any]) -> Any:
 
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether someone else's code sees what goes into or comes out of the module."""
-    hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
-    return any(hooks) or "forward" in vars(module)
+    forward = module._forward_pre_hooks or module._forward_hooks
+    backward = module._backward_pre_hooks or module._backward_hooks
+    return (
+        bool(forward or backward)
+        or "forward" in vars(module)
+        or bool(torch.nn.modules.module._has_any_global_hook())
+    )

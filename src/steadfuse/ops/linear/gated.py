@@ -38,7 +38,7 @@ class _Gated(torch.autograd.Function):
             layer = (settings[i], amaxes[i], None, (need_x, need_weights))
             y, kept = ops.forward_product(xq, x.shape[0], weight, None, dtype, *layer)
             z.append(y)
-            saved += kept
+            saved += list(kept)
         ctx.save_for_backward(*z, *saved)
         ctx.settings, ctx.needs = settings, (need_x, need_weights)
         ctx.features, ctx.dtypes = x.shape[1], (x.dtype, gate_weight.dtype)
