@@ -2,6 +2,7 @@
 # is one. To choose another: make test TORCH=2.13.0
 PYTHON ?= python3
 TORCH ?=
+INTERPRETED ?=
 MATRIX ?= 2.8.0 2.10.0 2.13.0 2.16.0
 
 ENV := .venv/$(or $(TORCH),default)
@@ -21,7 +22,7 @@ bench: $(ENV)/.has-bench
 test: $(ENV)/.has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 16 $(ARGS)
 	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())' \
-		|| TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 16 $(ARGS)
+		|| TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --maxprocesses 16 $(ARGS) $(INTERPRETED)
 
 lint: $(ENV)/.has-lint
 	$(BIN)/ruff format --check

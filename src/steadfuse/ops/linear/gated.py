@@ -58,17 +58,10 @@ class _Gated(torch.autograd.Function):
             gate,
             up,
             dh,
-            None,
-            None,
-            amaxes[0],
-            amaxes[1],
-            None,
-            *ctx.needs,
-            False,
-            False,
-            0,
-            False,
-            False,
+            z_amax=amaxes[0],
+            up_amax=amaxes[1],
+            rowwise=ctx.needs[0],
+            columnwise=ctx.needs[1],
         )
         casts = casting.gradients(job, GATE, ctx.settings[0].casts[GRADIENT])[:2]
         form = ((*gate.shape, ctx.features), ctx.dtypes, ctx.needs)

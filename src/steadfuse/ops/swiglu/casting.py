@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from steadfuse.ops.layout.planning import vectorised
+from steadfuse.ops.layout.planning import can_prefetch, vectorised
 from steadfuse.ops.quant import checks, planning
 from steadfuse.ops.quant.checks import NOTHING
 from steadfuse.ops.quant.hardware import casts_exactly, require_fp8
@@ -20,14 +20,10 @@ from steadfuse.ops.swiglu.form import GATE, Gate
 from steadfuse.runtime.plan import Output, Plan, cdiv, round_up
 from steadfuse.runtime.registry import OPS
 
-# By whether it is the backward pass, and whether gate and up alternate
-TILES = {
-    (False, False): Tile(64, 64, 4, 4),
-    (False, True): Tile(64, 64, 4, 4),
-    (True, False): Tile(64, 64, 4, 4),
-    (True, True): Tile(64, 64, 4, 4),
-}
-MEASURE = Tile(32, 128, 4)
+FORWARD = Tile(64, 64, 4)
+BACKWARD = Tile(64, 64, 4, 4, 8)
+PAIRED_BACKWARD = Tile(32, 64, 2, 4, 6)  # Where gate and up alternate
+MEASURE = Tile(16, 128, 4)
 _LONGEST_RUN = 32
 _FIELDS = 4  # Of a target's outputs: data, scales, columnwise data, amax
 
@@ -37,20 +33,20 @@ class Job(NamedTuple):
     to scale by. The cast is the gradients', and h's differs in its format."""
 
     z: Any
-    up: Any
-    dh: Any  # None in the forward pass
-    row_scale: Any
-    splits: Any
-    z_amax: Any
-    up_amax: Any
-    h_amax: Any
-    rowwise: bool  # The gradients' usages
-    columnwise: bool
-    h_rowwise: bool
-    h_columnwise: bool
-    h_fp8: int
-    need_bias: bool  # The sums of the columns of z's gradient
-    need_scale: bool  # The row scale's gradient
+    up: Any = None
+    dh: Any = None  # None in the forward pass
+    row_scale: Any = None
+    splits: Any = None
+    z_amax: Any = None
+    up_amax: Any = None
+    h_amax: Any = None
+    rowwise: bool = False  # The gradients' usages
+    columnwise: bool = False
+    h_rowwise: bool = False
+    h_columnwise: bool = False
+    h_fp8: int = 0
+    need_bias: bool = False  # The sums of the columns of z's gradient
+    need_scale: bool = False  # The row scale's gradient
 
 
 _JOB = (
@@ -104,6 +100,17 @@ def _parts(x: Any, halves: bool, axis: int = 1) -> list[Any]:
     return [(matrix(x._replace(shape=shape)), i * shape[axis] * x.strides[axis]) for i in (0, 1)]
 
 
+def _ahead(plan: Plan, inputs: list[Any], features: int, tile: Tile) -> Any:
+    if not (tile.prefetch and can_prefetch(plan.gpu)) or any(
+        x.strides[0] != x.shape[1] for x in inputs
+    ):
+        return None
+    widths = [x.shape[1] * x.dtype.itemsize for x in inputs]
+    rows = cdiv(tile.prefetch << 20, sum(widths))
+    pairs = zip(inputs, widths, strict=True)
+    return tuple((x, x.shape[0] * n, features, n // features, rows * n) for x, n in pairs)
+
+
 def _launches(plan: Plan, *args: Any) -> None:
     from steadfuse.ops.swiglu.kernels.cast import swiglu_cast_kernel
 
@@ -150,6 +157,8 @@ def _launches(plan: Plan, *args: Any) -> None:
             column_sums=column_sums and tuple(_parts(column_sums, halves)),
             row_sums=row_sums and (row_sums, rows, row_sums.shape[0], 1, rows),
             n_tiles=n_tiles,
+            members=(job.splits.shape[0] if job.splits else 1) if given else None,
+            ahead=_ahead(plan, [x for x in (dh, *z) if x], features, tile),
             MEASURE=measure,
             RUN=tile.run,
             **walk,
@@ -160,7 +169,7 @@ def _launches(plan: Plan, *args: Any) -> None:
     launch(MEASURE, True, None, None)
     for jobs, given, cast in derived:
         planning.derive(plan, jobs, given, cast, job.z.dtype)
-    tile = TILES[dh is not None, gate.run > 0]
+    tile = FORWARD if dh is None else PAIRED_BACKWARD if gate.run else BACKWARD
     column_sums = offsets and plan.scratch((down // tile.rows, width), torch.float32)
     row_sums = (
         plan.scratch((cdiv(features, tile.cols), rows), torch.float32) if job.need_scale else None
@@ -221,9 +230,7 @@ def activation(
     columnwise: bool,
 ) -> Results:
     """z is (gate, up) or (both, None), and `rows` is (their scales, the splits)."""
-    job = Job(
-        *z, None, *rows, None, None, amax, False, False, True, columnwise, cast.fp8, False, False
-    )
+    job = Job(*z, None, *rows, h_amax=amax, h_rowwise=True, h_columnwise=columnwise, h_fp8=cast.fp8)
     return _results(_op(*job, *gate, *cast), 2)
 
 

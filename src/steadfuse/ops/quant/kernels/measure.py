@@ -51,6 +51,16 @@ def raise_to(ptr: tl.tensor, amax: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def any_unknown(given_ptr: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Whether one of these members was given no positive amax."""
+    missing = tl.zeros((32,), tl.int32)
+    for start in range(first, stop, 32):
+        given = tl.load(given_ptr + tl.minimum(start + tl.arange(0, 32), stop - 1))
+        missing |= tl.where(given > 0, 0, 1)
+    return tl.max(missing) > 0
+
+
+@triton.jit
 def clear_kernel(jobs: tl.tuple, BLOCK: tl.constexpr) -> None:
     """A job is (pointer, size)."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -86,7 +96,10 @@ def measure_kernel(
 
     It starts from the end, so that the cast finds its first tiles in L2.
     """
-    for turn in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+    stop = n_tiles
+    if given_ptr is not None:  # Mostly all are, and then no tile need be looked up.
+        stop = tl.where(any_unknown(given_ptr, rowwise[1] * 0, rowwise[1]), n_tiles, 0)
+    for turn in range(tl.program_id(0), stop, tl.num_programs(0)):
         place = locate(n_tiles - 1 - turn, across, table_ptr, ROWS, COLS)
         unknown = True
         if given_ptr is not None:

@@ -8,8 +8,9 @@ their gradients, are two parts or targets unless they alternate in runs of PAIRE
 import triton
 import triton.language as tl
 
+from steadfuse.ops.layout.kernels import prefetch_bytes
 from steadfuse.ops.quant.kernels.cast import amax_of, infinity_as_nan
-from steadfuse.ops.quant.kernels.measure import raise_to
+from steadfuse.ops.quant.kernels.measure import any_unknown, raise_to
 from steadfuse.ops.quant.kernels.places import TENSOR, dealt, locate, window
 from steadfuse.ops.quant.kernels.quantize import write_usage
 from steadfuse.ops.swiglu.kernels import gate
@@ -37,13 +38,18 @@ def _read(
 
 
 @triton.jit
-def _is_unknown(targets: tl.tuple, member: tl.tensor) -> tl.tensor:
-    unknown = member < 0
+def _prefetch(x: tl.tuple, place: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr) -> None:
+    """Its share of later rows. x is (pointer, bytes, features, bytes for each, how far ahead)."""
+    start = (place[0] * x[2] + place[2] * ROWS) * x[3] + x[4]
+    size = tl.minimum(tl.maximum(x[1] - start, 0), ROWS * COLS * x[3])
+    prefetch_bytes(x[0].to(tl.int64) + start, size.to(tl.int32))
+
+
+@triton.jit
+def _any_unknown(targets: tl.tuple, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    unknown = stop < 0
     for i in tl.static_range(len(targets)):
-        if len(targets[i][4]) == 0:
-            unknown |= member >= 0
-        else:
-            unknown |= (tl.load(targets[i][4][0] + member) > 0) == 0
+        unknown |= any_unknown(targets[i][4][0], first, stop)
     return unknown
 
 
@@ -99,7 +105,8 @@ def _tile(
     if dh is None:
         active = gate.activation(gate.separated(parts, PAIRED), 1.0, glu, CLAMPED)
     else:
-        gradient = _read(dh, place, place[2], ROWS, COLS, RUN, 8).to(tl.float32)
+        # A thread reads as many of these as it has pairs.
+        gradient = _read(dh, place, place[2], ROWS, COLS, RUN, 8 // SPAN).to(tl.float32)
         parts = gate.separated(parts, PAIRED)
         d_gate, d_up, active = gate.gradients(gradient, parts, scale, glu, CLAMPED)
         if row_sums is not None:
@@ -131,6 +138,8 @@ def swiglu_cast_kernel(
     table_ptr: tl.tensor,
     across: tl.tuple,
     n_tiles: tl.tensor,
+    members: tl.tensor,
+    ahead: tl.tuple,
     glu: tl.tuple,
     PAIRED: tl.constexpr,
     CLAMPED: tl.constexpr,
@@ -143,12 +152,19 @@ def swiglu_cast_kernel(
     """With `dh`, the first targets are z's gradient. One more is the activation times `row_scale`.
 
     Each tile has a part of the sums: down the columns of z's gradient, and along the rows of dh
-    times the activation. To MEASURE is to find the amaxes alone, unless all are given.
+    times the activation. To MEASURE is to find the amaxes alone. With a count of `members`, every
+    target is given amaxes, and only a member that lacks one is measured.
     """
     if MEASURE:  # From the end, so that the cast finds its first tiles in L2
-        for turn in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        stop = n_tiles
+        if members is not None:
+            stop = tl.where(_any_unknown(targets, members * 0, members), n_tiles, 0)
+        for turn in range(tl.program_id(0), stop, tl.num_programs(0)):
             place = locate(n_tiles - 1 - turn, across, table_ptr, ROWS, COLS)
-            if _is_unknown(targets, place[5]):
+            unknown = True
+            if members is not None:
+                unknown = _any_unknown(targets, place[5], place[5] + 1)
+            if unknown:
                 _tile(
                     z,
                     dh,
@@ -168,6 +184,9 @@ def swiglu_cast_kernel(
                 )
     else:
         place = locate(tl.program_id(0), across, table_ptr, ROWS, COLS)
+        if ahead is not None:
+            for i in tl.static_range(len(ahead)):
+                _prefetch(ahead[i], place, ROWS, COLS)
         _tile(
             z,
             dh,
