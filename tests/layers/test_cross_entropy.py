@@ -62,6 +62,13 @@ def test_small_probabilities_survive_in_float16():
     )
 
 
+def test_logits_far_below_the_padding_s_zero():
+    x, weight, target, bias = arguments((6,), 13)
+    tensors = [x, weight, target, bias - 200]
+    got, expected = (results(f, tensors) for f in (sf.linear_cross_entropy, plain))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_class_may_be_masked():
     x, weight, target, bias = arguments((6,), 2100)
     bias[:2050] = -torch.inf

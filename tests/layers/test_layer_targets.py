@@ -9,7 +9,7 @@ from support import TARGETS, PlannedCalls, compile_plan, meta
 import steadfuse as sf
 from steadfuse.ops.cross_entropy.planned import cross_entropy, scaled
 from steadfuse.ops.linear import ops as linear
-from steadfuse.ops.linear.gated import gated_input
+from steadfuse.ops.linear.gated import gated_mlp
 from steadfuse.ops.quant.recipes import NAMED
 from steadfuse.runtime.platform import H100
 
@@ -51,7 +51,7 @@ def gated():
     layers = [sf.nn.Linear(64, 64, False, "meta", torch.bfloat16, recipe=NAMED["current"])] * 3
     x = sf.rms_norm(meta(99, 64), None, recipe=NAMED["current"])
     weights, settings = zip(*((layer.weight, layer.settings()) for layer in layers), strict=True)
-    return gated_input(x, weights, settings).source
+    return gated_mlp(x, weights, settings)
 
 
 def kernels_for(gpu, call):

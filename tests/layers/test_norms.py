@@ -51,8 +51,8 @@ def test_a_residual_is_the_norm_of_the_sum(name, dtype, n):
 
 
 def test_rows_that_are_not_held(monkeypatch):
-    for table, cols in (("FORWARD", 32), ("BACKWARD", 16)):
-        monkeypatch.setattr(tiles, table, {32: tiles.Tile(1, cols, 4, 1)})
+    for table in ("FORWARD", "CENTRED_BACKWARD"):
+        monkeypatch.setattr(tiles, table, {32: tiles.Tile(1, 16, 4, 1)})
     assert_follows(sf.layer_norm, plain_layer, [randn(5, 41), *randn(2, 41)])
 
 

@@ -8,6 +8,7 @@ from against import assert_follows
 from support import DEVICE, FLOATS, randn
 
 import steadfuse as sf
+from steadfuse.ops.linear.gated import down_projection
 
 
 def plain(z, form):
@@ -41,6 +42,16 @@ def test_two_tensors(dtype, shape):
 def test_one_tensor(dtype, form, features):
     z = (randn(11, 2 * features) * 5).to(dtype)
     assert_follows(partial(sf.swiglu, activation=form), partial(plain, form=form), [z])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_projection_that_makes_the_activation_again(dtype):
+    def plainly(gate, up, weight):
+        return (torch.nn.functional.silu(gate) * up) @ weight.T
+
+    assert_follows(
+        down_projection, plainly, [*randn(2, 3, 5, 40).to(dtype), randn(9, 40).to(dtype)]
+    )
 
 
 def test_extremes_stay_finite():

@@ -6,7 +6,7 @@ from against import results
 from support import BACKEND, DEVICE, randn
 
 import steadfuse as sf
-from steadfuse.ops.linear.gated import gated_input
+from steadfuse.ops.linear.gated import gated_mlp
 from steadfuse.ops.quant.recipes import NAMED
 
 
@@ -23,9 +23,7 @@ def mlp_of(name, fused, frozen=()):
             tuple([layer.weight for layer in layers]),
         )
         if fused:
-            return layers[2](
-                gated_input(cast, weights, tuple([layer.settings() for layer in layers]))
-            )
+            return gated_mlp(cast, weights, tuple([layer.settings() for layer in layers]))
         return layers[2](sf.swiglu(layers[0](cast), layers[1](cast)))
 
     return mlp, layers

@@ -159,6 +159,15 @@ def test_a_loss_of_the_logits_has_its_gradient():
     assert_alike(*(both(model, batch) for model in pair("qwen3")))
 
 
+def test_the_model_s_loss_function_takes_its_logits_again():
+    def again(model, batch):
+        logits = model(**batch).logits.float()
+        return gradients(model, model.loss_function(logits, batch["labels"].flip(1), 101))
+
+    batch = tokens()
+    assert_alike(*(again(model, batch) for model in pair("qwen3")))
+
+
 def test_hooks_and_hidden_states_see_what_they_did():
     def seen(model, batch):
         found, layer = [], model.model.layers[0]

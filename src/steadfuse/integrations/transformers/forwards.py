@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from steadfuse.integrations.transformers.families import function_of, is_known
 from steadfuse.integrations.transformers.swaps import Maker, is_watched, maker_of, original, rebound
 from steadfuse.nn import Linear
-from steadfuse.ops.linear.gated import GATE, gated_input
+from steadfuse.ops.linear.gated import GATE, down_projection, gated_mlp
 from steadfuse.ops.linear.ops import CastInput
 from steadfuse.ops.norm.ops import normalise
 from steadfuse.ops.rope.ops import rope
@@ -47,10 +47,20 @@ def _has_plain_silu(block: Any) -> bool:
     return is_silu(block.act_fn) and not is_watched(block.act_fn)
 
 
-def _can_fuse(x: CastInput, gate: Any, up: Any) -> bool:
-    plain = all(layer.bias is None and not layer.fuse_wgrad_accumulation for layer in (gate, up))
-    alike = gate.weight.requires_grad == up.weight.requires_grad
-    return plain and alike and is_fused(x.cast, GATE, gate.out_features)
+def _can_fuse(x: Any, gate: Any, up: Any, down: Any) -> bool:
+    if not isinstance(x, CastInput) or _shared_recipe((gate, up, down)) is None:
+        return False
+    plain = all(m.bias is None and not m.fuse_wgrad_accumulation for m in (gate, up, down))
+    trains = gate.weight.requires_grad
+    flows = trains or x.source.requires_grad or not down.weight.requires_grad
+    alike = trains == up.weight.requires_grad
+    return plain and flows and alike and is_fused(x.cast, GATE, gate.out_features)
+
+
+def _would_keep_input(layer: Any) -> bool:
+    """Whether it is a bare product, whose weight is to get a gradient."""
+    bare = type(layer) is torch.nn.Linear and layer.bias is None and not is_watched(layer)
+    return bare and layer.weight.requires_grad and torch.is_grad_enabled()
 
 
 def mlp(base: Any) -> Any:
@@ -58,9 +68,11 @@ def mlp(base: Any) -> Any:
         if not _has_plain_silu(self):
             return base.forward(self, x)
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        if isinstance(x, CastInput) and _shared_recipe(layers) and _can_fuse(x, gate, up):
+        if _can_fuse(x, *layers):
             weights = gate.weight, up.weight, down.weight
-            return down(gated_input(x, weights, tuple([layer.settings() for layer in layers])))
+            return gated_mlp(x, weights, tuple([layer.settings() for layer in layers]))
+        if _would_keep_input(down):
+            return down_projection(gate(x), up(x), down.weight)
         return down(swiglu(gate(x), up(x)))
 
     return forward

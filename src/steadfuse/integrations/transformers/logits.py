@@ -15,6 +15,7 @@ class DeferredLogits(Tensor):
     """`linear(*operands)`, and to autograd just that. The first op on it makes the values."""
 
     operands: Operands | None  # None once the values exist, since they may then be changed
+    kept = False  # The operands are copies, which get no gradient.
     _made: Tensor | None
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
@@ -34,12 +35,25 @@ class DeferredLogits(Tensor):
         assert self._made is not None
         return self._made
 
+    def keep(self) -> None:
+        """Copies the parameters: by the time of a read, an optimizer may have changed them, or
+        FSDP freed them. After the loss, so that the copy adds nothing to the peak."""
+        if self.operands is not None:
+            (x, weight, bias), self.kept = self.operands, True
+            self.operands = (
+                x,
+                weight.detach().clone(),
+                bias if bias is None else bias.detach().clone(),
+            )
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # Mixed precision in Trainer turns every output to fp32, read or not.
         widens = op is torch.ops.aten._to_copy.default and kwargs == {"dtype": torch.float32}
         if widens and args[0].operands is not None:
-            return cls(args[0].operands, torch.float32)
+            wide = cls(args[0].operands, torch.float32)
+            wide.kept = args[0].kept
+            return wide
         args, kwargs = tree_map_only(cls, cls.made, (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -77,8 +91,5 @@ class _Defer(torch.autograd.Function):
         return dy @ weight if need_x else None, dw, as_rows(dy).sum(0) if need_bias else None
 
 
-def defer(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The parameters are copied: by the time of a read, an optimizer may have changed them, or
-    FSDP freed them."""
-    copies = (p if p is None else p.to(dtype, copy=True) for p in (weight, bias))
-    return _Defer.apply(x.to(dtype), *copies)  # type: ignore[no-any-return]
+def defer(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
+    return _Defer.apply(*(t if t is None else t.to(dtype) for t in (x, weight, bias)))

@@ -5,10 +5,12 @@ model that changes its logits first has thereby made them, and gets transformers
 """
 
 import contextvars
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from steadfuse.integrations.transformers.logits import DeferredLogits, defer
@@ -20,7 +22,17 @@ _has_labels = contextvars.ContextVar("has_labels", default=False)
 
 
 def model(base: Any) -> Any:
-    return while_set(base.forward, _has_labels, lambda _, given: given.get("labels") is not None)
+    noting = while_set(base.forward, _has_labels, lambda _, given: given.get("labels") is not None)
+
+    @functools.wraps(noting)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = noting(self, *args, **kwargs)
+        for value in () if torch.compiler.is_compiling() else tree_leaves(output):
+            if isinstance(value, DeferredLogits):
+                value.keep()
+        return output
+
+    return forward
 
 
 def head(base: Any) -> Any:
@@ -43,7 +55,7 @@ def causal_loss(
     shift_labels: Tensor | None = None,
     **others: Any,
 ) -> Any:
-    if not isinstance(logits, DeferredLogits) or logits.operands is None:
+    if not isinstance(logits, DeferredLogits) or logits.operands is None or logits.kept:
         args = (vocab_size, num_items_in_batch, ignore_index, shift_labels)
         return ForCausalLMLoss(logits, labels, *args, **others)
     if shift_labels is None:

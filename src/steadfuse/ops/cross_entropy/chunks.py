@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from steadfuse.ops.cross_entropy.planned import cross_entropy
 from steadfuse.ops.layout.planning import VECTOR
@@ -13,7 +14,7 @@ from steadfuse.runtime.registry import OPS
 
 # Each chunk reads and writes the weight's gradient, which shorter ones would wait for.
 MOST_TOKENS = 4096
-MOST_LOGITS = 1 << 29
+MOST_LOGITS = 3 << 27
 
 
 def chunk_size(tokens: int, classes: int) -> int:
@@ -41,30 +42,33 @@ def _run(
     *needs: bool,
 ) -> tuple[Tensor, ...]:
     (tokens, _), classes = x.shape, len(weight)
+    # With an odd number of classes, cuBLAS takes four times as long.
+    if extra := round_up(classes, VECTOR) - classes:
+        weight = pad(weight, (0, 0, 0, extra))
+        bias = None if bias is None else pad(bias, (0, extra))
     loss, dx, dw, db = _results(x, weight, *needs)
     db.zero_()
     if not tokens:
         dw.zero_()
     size = chunk_size(tokens, classes)
-    buffer = x.new_empty(min(size, tokens), round_up(classes, VECTOR))
+    buffer = x.new_empty(min(size, tokens), len(weight))
     for start in range(0, tokens, size):
         part = slice(start, start + size)
         rows = x[part]
-        padded = buffer[: len(rows)]
-        logits = padded[:, :classes]
+        logits = buffer[: len(rows)]
         if bias is None:
             torch.mm(rows, weight.T, out=logits)
         else:
             torch.addmm(bias, rows, weight.T, out=logits)
         scale = None if factors is None else factors[part]
-        loss[part] = cross_entropy(padded, target[part], scale, classes, ignored, smoothing)
+        loss[part] = cross_entropy(logits, target[part], scale, classes, ignored, smoothing)
         if needs[0]:
             add_wide_product(dx[part], logits, weight, overwrite=True)
         if needs[1]:
             add_wide_product(dw, logits.T, rows, overwrite=start == 0)
         if needs[2]:
             db += logits.sum(0, dtype=torch.float32)
-    return loss, dx, dw, db
+    return loss, dx, dw[:classes], db[:classes]
 
 
 run = OPS.opaque(

@@ -25,7 +25,8 @@ def cross_entropy_kernel(
     COLS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Rows have `n` logits and then padding. With `factors`, they become gradients times those."""
+    """Rows have `n` logits and then padding. With `factors`, they become gradients times those,
+    and the padding zeros."""
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets[0] + row * targets[3]).to(tl.int64)
     known = (target >= 0) & (target < n)
@@ -57,7 +58,8 @@ def cross_entropy_kernel(
             values = tl.load(pointers, mask=inside).to(tl.float32)
             gradient = tl.exp2((values - peak) * LOG2E) * per_mass - floor
             place = (target - (last - back)).to(tl.int32)
-            tl.store(pointers, tl.where(cols == place, gradient - top, gradient), mask=inside)
+            gradient = tl.where(cols == place, gradient - top, gradient)
+            tl.store(pointers, tl.where(cols < n - (last - back), gradient, 0.0), mask=inside)
 
 
 @triton.jit

@@ -161,9 +161,7 @@ class Experts(torch.autograd.Function):
         if fused:
             z, cast = planned.product(*p, False), second.settings.casts[INPUT]
             amax = second.amax(INPUT, histories[1], None)
-            xq = usages_of(
-                casting.activation((z, None), (scale, splits), gate, cast, amax, False), cast
-            )
+            xq = usages_of(casting.activation((z, None), (scale, splits), gate, cast, amax), cast)
         else:
             h, z = planned.gated(*p, *gate, keep_z)
             xq = second.usages(INPUT, h, splits, None, histories[1], None, (True, False))

@@ -1,4 +1,4 @@
-"""Two linear layers and their SwiGLU, whose result and gradients are never written in 16 bits."""
+"""The layers around a SwiGLU, whose result is not kept: the backward pass makes it again."""
 
 from typing import Any
 
@@ -8,17 +8,40 @@ from torch import Tensor
 from steadfuse.ops.linear import ops
 from steadfuse.ops.linear.accumulation import refuse_second_derivative
 from steadfuse.ops.linear.ops import CastInput, Saved, Settings
+from steadfuse.ops.linear.product import wide_product
 from steadfuse.ops.quant.planned import Results
 from steadfuse.ops.quant.recipes import GRADIENT, INPUT
 from steadfuse.ops.swiglu import casting
+from steadfuse.ops.swiglu import ops as swiglu
 from steadfuse.ops.swiglu.form import PLAIN, gate_of
 
 GATE = gate_of(PLAIN)
 _SAVED = len(Saved._fields)
 
 
-class _Gated(torch.autograd.Function):
-    """Its first result has one element of memory, and is there for the gradient."""
+class _Down(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return torch.nn.functional.linear(swiglu.swiglu(gate, up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        refuse_second_derivative()
+        gate, up, weight = ctx.saved_tensors
+        d_gate, d_up, h = swiglu.backward(wide_product(dy, weight, dy.dtype), gate, up, True, *GATE)
+        return d_gate, d_up, wide_product(dy.T, h, dy.dtype)
+
+
+def down_projection(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    """linear(swiglu(gate, up), weight), for a weight that trains."""
+    dtype = ops.output_dtype(gate, weight)
+    y: Tensor = _Down.apply(*(ops.as_rows(x).to(dtype) for x in (gate, up, weight)))
+    return y.view(*gate.shape[:-1], weight.shape[0])
+
+
+class _Mlp(torch.autograd.Function):
+    """`needs` has x, the first two weights, and the last."""
 
     @staticmethod
     def forward(
@@ -26,74 +49,73 @@ class _Gated(torch.autograd.Function):
         x: Tensor,
         gate_weight: Tensor,
         up_weight: Tensor,
+        down_weight: Tensor,
         xq: Results,
         dtype: torch.dtype,
         settings: tuple[Settings, ...],
-        amaxes: tuple[Any, ...],
+        amaxes: list[Any],
         needs: tuple[bool, ...],
-    ) -> Any:
-        need_x, need_weights, columnwise = needs
-        z, saved = [], []
-        for i, weight in enumerate((gate_weight, up_weight)):
-            layer = (settings[i], amaxes[i], None, (need_x, need_weights))
-            y, kept = ops.forward_product(xq, x.shape[0], weight, None, dtype, *layer)
-            z.append(y)
-            saved += list(kept)
-        ctx.save_for_backward(*z, *saved)
-        ctx.settings, ctx.needs = settings, (need_x, need_weights)
-        ctx.features, ctx.dtypes = x.shape[1], (x.dtype, gate_weight.dtype)
+    ) -> Tensor:
+        def layer(i: int, cast: Results, weight: Tensor, wanted: Any) -> tuple[Tensor, Saved]:
+            state = (settings[i], amaxes[i], None)
+            return ops.forward_product(cast, x.shape[0], weight, None, dtype, *state, wanted)
+
+        gate, first = layer(0, xq, gate_weight, needs[:2])
+        up, second = layer(1, xq, up_weight, needs[:2])
         cast, amax = settings[2].casts[INPUT], ops.of_role(amaxes[2], INPUT)
-        h = casting.activation((z[0], z[1]), (None, None), GATE, cast, amax, columnwise)
-        made = (h.data, h.scales, h.columnwise_data, h.amax)
-        ctx.mark_non_differentiable(*made)
-        ctx.set_materialize_grads(False)
-        return z[0].new_empty_strided(z[0].shape, (0, 0)), *made
+        h = casting.activation((gate, up), (None, None), GATE, cast, amax)
+        y, third = layer(2, h, down_weight, (True, False))
+        ctx.save_for_backward(gate, up, h.amax, *first, *second, *third)
+        ctx.settings, ctx.needs, ctx.features = settings, needs, x.shape[1]
+        ctx.dtypes = (x.dtype, gate_weight.dtype), (dtype, down_weight.dtype)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, dh: Tensor, *_: Any) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_second_derivative()
-        gate, up, *saved = ctx.saved_tensors
-        amaxes = [ops.of_role(ops.history(ctx.settings[i]), GRADIENT) for i in (0, 1)]
+        gate, up, h_amax, *rest = ctx.saved_tensors
+        saved = [Saved(*rest[_SAVED * i : _SAVED * (i + 1)]) for i in range(3)]
+        (need_x, need_weights, need_down), settings = ctx.needs, ctx.settings
+        history, casts = [ops.history(s) for s in settings], settings[2].casts
+
+        dyq = ops.quantize_role(dy, GRADIENT, settings[2], history[2], columnwise=need_down)
+        form = (settings[2], (*dy.shape, gate.shape[1]), ctx.dtypes[1])
+        dh, _ = ops.backward_products(dyq, saved[2], *form, (True, False))
         job = casting.Job(
             gate,
             up,
             dh,
-            z_amax=amaxes[0],
-            up_amax=amaxes[1],
-            rowwise=ctx.needs[0],
-            columnwise=ctx.needs[1],
+            z_amax=ops.of_role(history[0], GRADIENT),
+            up_amax=ops.of_role(history[1], GRADIENT),
+            h_amax=h_amax if history[2] is None else ops.of_role(history[2], INPUT),
+            rowwise=need_x,
+            columnwise=need_weights,
+            h_columnwise=need_down,
+            h_fp8=casts[INPUT].fp8,
         )
-        casts = casting.gradients(job, GATE, ctx.settings[0].casts[GRADIENT])[:2]
-        form = ((*gate.shape, ctx.features), ctx.dtypes, ctx.needs)
-        (dx, d_gate), (other, d_up) = (
-            ops.backward_products(
-                casts[i], Saved(*saved[_SAVED * i : _SAVED * (i + 1)]), ctx.settings[i], *form
-            )
-            for i in (0, 1)
-        )
-        return dx if dx is None else dx.add_(other), d_gate, d_up, *[None] * 5
+        d_gate, d_up, h, _ = casting.gradients(job, GATE, casts[GRADIENT])
+        d_down = None
+        if need_down:
+            again = Saved(h.columnwise_data, h.scales, None, None, h_amax, saved[2].weight_amax)
+            _, d_down = ops.backward_products(dyq, again, *form, (False, True))
+
+        shared = ((*gate.shape, ctx.features), ctx.dtypes[0], (need_x, need_weights))
+        dx, d_gate_weight = ops.backward_products(d_gate, saved[0], settings[0], *shared)
+        other, d_up_weight = ops.backward_products(d_up, saved[1], settings[1], *shared)
+        return dx.add_(other) if need_x else None, d_gate_weight, d_up_weight, d_down, *[None] * 5
 
 
-def gated_input(
+def gated_mlp(
     x: CastInput, weights: tuple[Tensor, Tensor, Tensor], settings: tuple[Settings, ...]
-) -> CastInput:
-    """The last of three layers' input: swiglu of the first two's results. They have one recipe that
-    `casting.is_fused` takes, and no biases, and the first two both train or are both frozen."""
+) -> Tensor:
+    """Three layers without biases, under one recipe that `casting.is_fused` takes. Neither the
+    activation nor its gradients are written in 16 bits.
+
+    The first two both train or are both frozen. If the last trains, so do they or x.
+    """
     training = torch.is_grad_enabled()
-    need_x, need_weights, trains = (training and t.requires_grad for t in (x.source, *weights[1:]))
-    before = need_x or need_weights
-    amaxes = [
-        ops.amaxes_for_forward(s, t)
-        for s, t in zip(settings, (before, before, before or trains), strict=True)
-    ]
-    form = (
-        ops.output_dtype(x.source, weights[0]),
-        settings,
-        amaxes,
-        (need_x, need_weights, trains),
-    )
-    h, data, scales, turned, amax = _Gated.apply(
-        ops.as_rows(x.source), *weights[:2], x.usages, *form
-    )
-    usages = Results(data, scales, turned, scales, amax, amax, amax)
-    return CastInput(h.view(*x.shape[:-1], h.shape[1]), usages, settings[2].casts[INPUT])
+    needs = tuple([training and t.requires_grad for t in (x.source, *weights[1:])])
+    amaxes = [ops.amaxes_for_forward(s, needs[0] or needs[1]) for s in settings]
+    form = (ops.output_dtype(x.source, weights[0]), settings, amaxes, needs)
+    y: Tensor = _Mlp.apply(ops.as_rows(x.source), *weights, x.usages, *form)
+    return y.view(*x.shape[:-1], weights[2].shape[0])

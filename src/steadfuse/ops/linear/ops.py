@@ -83,7 +83,7 @@ def amaxes_for_forward(settings: Settings, trains: bool) -> Tensor | None:
     return delayed.for_forward(settings.state)
 
 
-def _quantize(
+def quantize_role(
     x: Tensor,
     role: int,
     settings: Settings,
@@ -98,7 +98,9 @@ def _quantize(
 
 
 def quantize_weight(weight: Tensor, settings: Settings, columnwise: bool) -> Results:
-    return _quantize(weight.detach(), WEIGHT, settings, history(settings), columnwise=columnwise)
+    return quantize_role(
+        weight.detach(), WEIGHT, settings, history(settings), columnwise=columnwise
+    )
 
 
 class Saved(NamedTuple):
@@ -126,7 +128,7 @@ def forward_product(
     """`needs` says which of x and the weight are to get a gradient."""
     keep = needs[0] and settings.save_quantized_weight
     if wq is None:
-        wq = _quantize(weight, WEIGHT, settings, amaxes, columnwise=keep)
+        wq = quantize_role(weight, WEIGHT, settings, amaxes, columnwise=keep)
     later = (wq.columnwise_data, wq.columnwise_scales) if keep else (weight, None)
     saved = Saved(
         *((xq.columnwise_data, xq.columnwise_scales) if needs[1] else (None, None)),
@@ -155,7 +157,7 @@ def backward_products(
     if needs[0]:
         data, weight_scales = saved.weight, saved.weight_scales
         if weight_scales is None:
-            wq = _quantize(
+            wq = quantize_role(
                 data, WEIGHT, settings, history(settings), rowwise=False, columnwise=True
             )
             data, weight_scales = wq.columnwise_data, wq.columnwise_scales
@@ -185,7 +187,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         xq, wq = made
         if xq is None:
-            xq = _quantize(x, INPUT, settings, amaxes, columnwise=needs[1])
+            xq = quantize_role(x, INPUT, settings, amaxes, columnwise=needs[1])
         y, saved = forward_product(xq, x.shape[0], weight, bias, dtype, settings, amaxes, wq, needs)
         ctx.save_for_backward(*saved)
         ctx.settings, ctx.features = settings, x.shape[1]
@@ -207,7 +209,7 @@ class _Linear(torch.autograd.Function):
         if not (need_x or need_weight):
             return None, None, dy.sum(0) if need_bias else None, *[None] * 5
         amaxes = history(settings)
-        dyq = _quantize(
+        dyq = quantize_role(
             dy, GRADIENT, settings, amaxes, rowwise=need_x, columnwise=need_weight, sums=need_bias
         )
         form = ((*dy.shape, ctx.features), ctx.dtypes, (need_x, need_weight))

@@ -35,7 +35,7 @@ def _forward(plan: Plan, norm: Norm, y: Any, results: list[TensorMeta], amax: An
     total = norm.residual and as_matrix(plan, results[0])
     (rows, cols), stats = inputs[0].shape, _columns(results[1 : 3 if norm.centred else 2])
     parameters = _parameters(plan, norm.offset, norm.weight, norm.bias)
-    tile, _ = tiles.choose(tiles.FORWARD, cols)
+    tile, chunks = tiles.choose(tiles.FORWARD, cols)
     plan.launch(
         norm_fwd_kernel,
         (cdiv(rows, tile.rows),),
@@ -48,7 +48,8 @@ def _forward(plan: Plan, norm: Norm, y: Any, results: list[TensorMeta], amax: An
         eps=norm.eps,
         ROWS=tile.rows,
         COLS=tile.cols,
-        LONG=cols > tile.cols,
+        CHUNKS=chunks,
+        LONG=cols > chunks * tile.cols,
         ALIGN=alignment(*inputs),
         num_warps=tile.warps,
     )
@@ -84,7 +85,8 @@ def backward(
 
     x, dy, d_total = (t and as_matrix(plan, t) for t in (x, dy, d_total))
     (rows, cols), stats = x.shape, [scales, means] if means else [scales]
-    (tile, chunks), align = tiles.choose(tiles.BACKWARD, cols), alignment(x, dy, d_total)
+    table = tiles.CENTRED_BACKWARD if means else tiles.BACKWARD
+    (tile, chunks), align = tiles.choose(table, cols), alignment(x, dy, d_total)
     held = chunks * tile.cols
     shared = dict(x=matrix(x), dy=matrix(dy), stats=_columns(stats), COLS=tile.cols, ALIGN=align)
     shared |= dict(parameters=_parameters(plan, offset, weight, None), row_sums=None)

@@ -18,11 +18,10 @@ FORWARD = {
     128: Tile(32, 128, 4),
     256: Tile(16, 256, 4),
     512: Tile(8, 512, 4),
-    1024: Tile(1, 1024, 2),
-    2048: Tile(1, 2048, 2),
-    4096: Tile(1, 4096, 4),
-    8192: Tile(1, 8192, 8),
-    16384: Tile(1, 16384, 8),
+    2048: Tile(1, 512, 2),
+    4096: Tile(1, 1024, 4),
+    8192: Tile(1, 2048, 8),
+    16384: Tile(1, 4096, 16),
 }
 BACKWARD = {
     128: Tile(16, 128, 8, 4, 0),
@@ -39,6 +38,8 @@ BACKWARD = {
     8192: Tile(1, 4096, 16, 1, 1),
     16384: Tile(1, 4096, 16, 1, 0),
 }
+# LayerNorm takes more registers, and three of these programs would not fit.
+CENTRED_BACKWARD = BACKWARD | {3072: Tile(1, 1024, 4, 2, 2)}
 
 
 def choose(table: dict[int, Tile], cols: int) -> tuple[Tile, int]:

@@ -222,15 +222,10 @@ def _results(made: Any, i: int) -> Results:
 
 
 def activation(
-    z: tuple[Tensor, Any],
-    rows: tuple[Any, Any],
-    gate: Gate,
-    cast: Cast,
-    amax: Any,
-    columnwise: bool,
+    z: tuple[Tensor, Any], rows: tuple[Any, Any], gate: Gate, cast: Cast, amax: Any
 ) -> Results:
-    """z is (gate, up) or (both, None), and `rows` is (their scales, the splits)."""
-    job = Job(*z, None, *rows, h_amax=amax, h_rowwise=True, h_columnwise=columnwise, h_fp8=cast.fp8)
+    """Its rowwise usage. z is (gate, up) or (both, None), and `rows` (their scales, the splits)."""
+    job = Job(*z, None, *rows, h_amax=amax, h_rowwise=True, h_fp8=cast.fp8)
     return _results(_op(*job, *gate, *cast), 2)
 
 

@@ -26,8 +26,12 @@ def _outputs(z: TensorLike, up: TensorLike | None, run: int, *_: Any) -> list[Ou
     return [Output((*z.shape[:-1], z.shape[-1] // 2), z.dtype)]
 
 
-def _gradients(_: TensorLike, z: TensorLike, up: TensorLike | None, *gate: Any) -> list[Output]:
-    return [Output(z.shape, z.dtype), NOTHING if up is None else Output(z.shape, z.dtype)]
+def _gradients(
+    dh: TensorLike, z: TensorLike, up: TensorLike | None, need_h: bool, *_: Any
+) -> list[Output]:
+    """Those of gate and up, and the activation again"""
+    dz, h = Output(z.shape, z.dtype), Output(dh.shape, z.dtype)
+    return [dz, NOTHING if up is None else dz, h if need_h else NOTHING]
 
 
 def _save(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
@@ -37,7 +41,7 @@ def _save(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
 
 def _gradient(ctx: Any, dh: Tensor) -> Any:
     z, up = ctx.saved_tensors
-    dz, d_up = _backward(dh, z, up, *ctx.gate)
+    dz, d_up, _ = backward(dh, z, up, False, *ctx.gate)
     return dz, None if up is None else d_up, *[None] * len(ctx.gate)
 
 
@@ -49,8 +53,9 @@ _forward = OPS.planned(
     keyed=["run"],
     gradient=Gradient(_save, _gradient),
 )
-_backward = OPS.planned(
-    f"_swiglu_backward(Tensor dh, Tensor gate, Tensor? up, {GATE}) -> (Tensor, Tensor)",
+backward = OPS.planned(
+    f"_swiglu_backward(Tensor dh, Tensor gate, Tensor? up, bool need_h, {GATE})"
+    " -> (Tensor, Tensor, Tensor)",
     outputs=_gradients,
     launches=planning.backward,
     reference=reference.backward,

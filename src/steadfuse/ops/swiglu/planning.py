@@ -18,32 +18,38 @@ def pairing(gate: Gate, features: int) -> dict[str, Any]:
     return args | dict(run=gate.run or features, RUN=gate.run if paired else None)
 
 
-def _launch(plan: Plan, z: list[Any], h: TensorMeta, dz: list[TensorMeta], gate: Gate) -> None:
+def _launch(plan: Plan, z: list[Any], dh: Any, h: Any, dz: list[TensorMeta], gate: Gate) -> None:
     from steadfuse.ops.swiglu.kernels.alone import swiglu_kernel
 
-    h, z, dz = as_matrix(plan, h), *([as_matrix(plan, x) for x in xs if x] for xs in (z, dz))
-    (rows, cols, warps), args = TILE, pairing(gate, h.shape[1])
+    z, dz = ([as_matrix(plan, x) for x in xs if x] for xs in (z, dz))
+    dh, h = (x and as_matrix(plan, x) for x in (dh, h))
+    n_rows, features = (dh or h).shape
+    (rows, cols, warps), args = TILE, pairing(gate, features)
     if gate.run and not args["RUN"]:
         cols = min(cols, gate.run)
-    across = cdiv(h.shape[1], cols)
+    across = cdiv(features, cols)
     plan.launch(
         swiglu_kernel,
-        (cdiv(h.shape[0], rows) * across,),
+        (cdiv(n_rows, rows) * across,),
         z=tuple(map(matrix, z)),
-        h=matrix(h),
+        dh=dh and matrix(dh),
+        h=h and matrix(h),
         dz=tuple(map(matrix, dz)) or None,
         across=divisor(across),
         ROWS=rows,
         COLS=cols,
-        ALIGN=alignment(h, *z),
+        ALIGN=alignment(dh, h, *z),
         num_warps=warps,
         **args,
     )
 
 
 def forward(plan: Plan, z: TensorMeta, up: TensorMeta | None, *gate: Any) -> None:
-    _launch(plan, [z, up], plan.outputs[0], [], Gate(*gate))
+    _launch(plan, [z, up], None, plan.outputs[0], [], Gate(*gate))
 
 
-def backward(plan: Plan, dh: TensorMeta, z: TensorMeta, up: TensorMeta | None, *gate: Any) -> None:
-    _launch(plan, [z, up], dh, plan.outputs[: 2 if up else 1], Gate(*gate))
+def backward(
+    plan: Plan, dh: TensorMeta, z: TensorMeta, up: TensorMeta | None, need_h: bool, *gate: Any
+) -> None:
+    h = plan.outputs[2] if need_h else None
+    _launch(plan, [z, up], dh, h, plan.outputs[: 2 if up else 1], Gate(*gate))

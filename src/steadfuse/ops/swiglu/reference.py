@@ -48,7 +48,8 @@ def forward(z: Tensor, up: Tensor | None, *gate: Any) -> Tensor:
     return activation(z if up is None else joined(z, up), Gate(*gate))
 
 
-def backward(dh: Tensor, z: Tensor, up: Tensor | None, *gate: Any) -> tuple[Any, ...]:
+def backward(dh: Tensor, z: Tensor, up: Tensor | None, need_h: bool, *gate: Any) -> tuple[Any, ...]:
+    h = forward(z, up, *gate) if need_h else 0
     if up is None:
-        return gradient(dh, z, Gate(*gate)), 0
-    return gradient(dh, joined(z, up), Gate(*gate)).tensor_split(2, -1)
+        return gradient(dh, z, Gate(*gate)), 0, h
+    return *gradient(dh, joined(z, up), Gate(*gate)).tensor_split(2, -1), h

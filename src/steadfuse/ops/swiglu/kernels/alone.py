@@ -11,6 +11,7 @@ from steadfuse.ops.swiglu.kernels import gate
 @triton.jit
 def swiglu_kernel(
     z: tl.tuple,
+    dh: tl.tuple,
     h: tl.tuple,
     dz: tl.tuple,
     across: tl.tuple,
@@ -22,8 +23,8 @@ def swiglu_kernel(
     COLS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """With `dz`, h is the activation's gradient, and is read. z and dz are each (gate, up) or
-    (both,). In the latter, COLS divides a `run` that is not RUN, unless there are only two."""
+    """z and dz are each (gate, up) or (both,). In the latter, COLS divides a `run` that is not
+    RUN, unless there are only two."""
     down, right = divide(tl.program_id(0), across)
     row, feature = down.to(tl.int64) * ROWS, right.to(tl.int64) * COLS
     PARTS: tl.constexpr = 2 if RUN is None else 1
@@ -37,11 +38,12 @@ def swiglu_kernel(
     for i in tl.static_range(PARTS):
         parts += (load_tile(z[i % len(z)], (row, columns[i]), ROWS, 2 * COLS // PARTS, ALIGN),)
     parts = gate.separated(parts, RUN)
-    if dz is None:
+    if dh is not None:
+        gradient = load_tile(dh, (row, feature), ROWS, COLS, ALIGN).to(tl.float32)
+    if h is not None:
         store_tile(h, (row, feature), gate.activation(parts, 1.0, glu, CLAMPED), ALIGN)
-    else:
-        dh = load_tile(h, (row, feature), ROWS, COLS, ALIGN).to(tl.float32)
-        d_gate, d_up, _ = gate.gradients(dh, parts, 1.0, glu, CLAMPED)
+    if dz is not None:
+        d_gate, d_up, _ = gate.gradients(gradient, parts, 1.0, glu, CLAMPED)
         results = gate.interleaved((d_gate, d_up), RUN)
         for i in tl.static_range(PARTS):
             out = dz[i % len(dz)]
