@@ -87,6 +87,8 @@ def rotate(
         angles = angles[positions(starts, x.shape[0]).clamp(0, angles.shape[0] - 1)]
     elif (tokens := x.shape[layout.index("s")]) > angles.shape[0]:
         raise ValueError(f"rotary_pos_emb has {angles.shape[0]} positions, for {tokens} tokens")
+    else:
+        angles = angles[:tokens]
     return rope(
         x, angles.cos(), angles.sin(), layout=layout, interleaved=interleaved, per_feature=True
     )

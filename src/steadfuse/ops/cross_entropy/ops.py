@@ -9,7 +9,7 @@ from steadfuse.ops.cross_entropy import chunks
 from steadfuse.ops.cross_entropy.planned import scaled
 from steadfuse.ops.grouped.checks import require, require_floats
 from steadfuse.ops.linear.accumulation import refuse_second_derivative
-from steadfuse.ops.linear.ops import as_rows, output_dtype
+from steadfuse.ops.linear.ops import as_rows, needs_of, output_dtype
 from steadfuse.ops.softmax.checks import check_scores
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -123,11 +123,9 @@ def linear_cross_entropy(
     if not isinstance(label_smoothing, (int, float)) or not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing!r}")
 
-    training = torch.is_grad_enabled()
-    dtypes = [
-        t.dtype if training and t is not None and t.requires_grad else None
-        for t in (x, weight, bias)
-    ]
+    tensors: list[Any] = [x, weight, bias]
+    pairs = zip(tensors, needs_of(*tensors), strict=True)
+    dtypes = [t.dtype if need else None for t, need in pairs]
     args = (
         as_rows(x),
         weight,

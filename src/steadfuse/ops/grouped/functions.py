@@ -8,8 +8,9 @@ from torch import Tensor
 from steadfuse.ops.grouped import planned
 from steadfuse.ops.grouped.problem import Product
 from steadfuse.ops.grouped.routing import combine, spread
-from steadfuse.ops.grouped.stage import Kept, Stage, Usages, bias_gradient, usages_of
+from steadfuse.ops.grouped.stage import Stage, Usages, bias_gradient, usages_of
 from steadfuse.ops.linear.accumulation import is_asked_for, refuse_second_derivative
+from steadfuse.ops.linear.ops import Kept
 from steadfuse.ops.quant.kinds import TENSOR
 from steadfuse.ops.quant.recipes import GRADIENT, INPUT
 from steadfuse.ops.swiglu import casting

@@ -10,7 +10,14 @@ from torch import Tensor
 from steadfuse.ops.grouped import checks, functions
 from steadfuse.ops.grouped.routing import route
 from steadfuse.ops.grouped.stage import Options, casts_for, stage_of
-from steadfuse.ops.linear.ops import Settings, amaxes_for_forward, as_rows, output_dtype
+from steadfuse.ops.linear.ops import (
+    Settings,
+    amaxes_for_forward,
+    as_rows,
+    needs_of,
+    output_dtype,
+    shaped,
+)
 from steadfuse.ops.quant.recipes import Recipe, require_recipe
 from steadfuse.ops.swiglu.form import PLAIN, Gate, SwiGLU, gate_of
 
@@ -28,18 +35,9 @@ def _options(recipe: Recipe | None, weight: Tensor, save_quantized_weight: bool)
     return Options(Settings(casts, None, bool(save_quantized_weight), False, False))
 
 
-def _shaped(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
-
-
-def _needs(*tensors: Tensor | None) -> tuple[bool, ...]:
-    training = torch.is_grad_enabled()
-    return tuple([training and x is not None and x.requires_grad for x in tensors])
-
-
 def project(x: Tensor, layer: Projection, splits: Any) -> Tensor:
     weight, bias, options = layer
-    dtype, needs = output_dtype(x, weight, "x"), _needs(x, weight, bias)
+    dtype, needs = output_dtype(x, weight, "x"), needs_of(x, weight, bias)
     rows = as_rows(x)
     splits = checks.splits_of(splits, weight.shape[0], rows.shape[0], x.device)
     stage, history = (
@@ -47,7 +45,7 @@ def project(x: Tensor, layer: Projection, splits: Any) -> Tensor:
         amaxes_for_forward(options.settings, any(needs[:2])),
     )
     apply = functions.GroupedLinear.apply
-    return _shaped(apply(rows, weight, bias, splits, stage, options.cached, history, needs), x)
+    return shaped(apply(rows, weight, bias, splits, stage, options.cached, history, needs), x)
 
 
 def _experts(
@@ -61,7 +59,7 @@ def _experts(
 ) -> Tensor:
     up, down = layers
     tensors = (as_rows(x), up.weight, down.weight, up.bias, down.bias, scale)
-    needs = _needs(*tensors)
+    needs = needs_of(*tensors)
     stages = stage_of(up.options, up.weight, dtype), stage_of(down.options, down.weight, dtype)
     histories = (
         amaxes_for_forward(up.options.settings, any(needs[:2])),
@@ -69,7 +67,7 @@ def _experts(
     )
     cached = up.options.cached, down.options.cached
     state = (stages, cached, histories, needs)
-    return _shaped(functions.Experts.apply(*tensors, *routing, gate, scale_bias, *state), x)
+    return shaped(functions.Experts.apply(*tensors, *routing, gate, scale_bias, *state), x)
 
 
 def sorted_experts(

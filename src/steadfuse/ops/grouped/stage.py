@@ -12,7 +12,7 @@ from steadfuse.ops.grouped import planned
 from steadfuse.ops.grouped.problem import Outer, Product, is_transposed
 from steadfuse.ops.grouped.routing import spread
 from steadfuse.ops.linear import accumulation
-from steadfuse.ops.linear.ops import Settings, history, of_role
+from steadfuse.ops.linear.ops import Kept, Settings, history, of_role
 from steadfuse.ops.quant import delayed
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.kinds import TENSOR
@@ -29,17 +29,6 @@ class Usages(NamedTuple):
     rowwise: tuple[Any, Any]
     columnwise: tuple[Any, Any]
     amax: Any = None
-
-
-class Kept(NamedTuple):
-    """For the backward pass. A tensor that comes without scales has yet to be cast."""
-
-    x: Any
-    x_scales: Any
-    x_amax: Any
-    weight: Any
-    weight_scales: Any
-    weight_amax: Any
 
 
 class Options(NamedTuple):

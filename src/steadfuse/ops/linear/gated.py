@@ -7,7 +7,7 @@ from torch import Tensor
 
 from steadfuse.ops.linear import ops
 from steadfuse.ops.linear.accumulation import refuse_second_derivative
-from steadfuse.ops.linear.ops import CastInput, Saved, Settings
+from steadfuse.ops.linear.ops import CastInput, Kept, Settings
 from steadfuse.ops.linear.product import wide_product
 from steadfuse.ops.quant.planned import Results
 from steadfuse.ops.quant.recipes import GRADIENT, INPUT
@@ -16,7 +16,7 @@ from steadfuse.ops.swiglu import ops as swiglu
 from steadfuse.ops.swiglu.form import PLAIN, gate_of
 
 GATE = gate_of(PLAIN)
-_SAVED = len(Saved._fields)
+_KEPT = len(Kept._fields)
 
 
 class _Down(torch.autograd.Function):
@@ -37,7 +37,7 @@ def down_projection(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
     """linear(swiglu(gate, up), weight), for a weight that trains."""
     dtype = ops.output_dtype(gate, weight)
     y: Tensor = _Down.apply(*(ops.as_rows(x).to(dtype) for x in (gate, up, weight)))
-    return y.view(*gate.shape[:-1], weight.shape[0])
+    return ops.shaped(y, gate)
 
 
 class _Mlp(torch.autograd.Function):
@@ -56,7 +56,7 @@ class _Mlp(torch.autograd.Function):
         amaxes: list[Any],
         needs: tuple[bool, ...],
     ) -> Tensor:
-        def layer(i: int, cast: Results, weight: Tensor, wanted: Any) -> tuple[Tensor, Saved]:
+        def layer(i: int, cast: Results, weight: Tensor, wanted: Any) -> tuple[Tensor, Kept]:
             state = (settings[i], amaxes[i], None)
             return ops.forward_product(cast, x.shape[0], weight, None, dtype, *state, wanted)
 
@@ -74,7 +74,7 @@ class _Mlp(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_second_derivative()
         gate, up, h_amax, *rest = ctx.saved_tensors
-        saved = [Saved(*rest[_SAVED * i : _SAVED * (i + 1)]) for i in range(3)]
+        saved = [Kept(*rest[_KEPT * i : _KEPT * (i + 1)]) for i in range(3)]
         (need_x, need_weights, need_down), settings = ctx.needs, ctx.settings
         history, casts = [ops.history(s) for s in settings], settings[2].casts
 
@@ -96,7 +96,7 @@ class _Mlp(torch.autograd.Function):
         d_gate, d_up, h, _ = casting.gradients(job, GATE, casts[GRADIENT])
         d_down = None
         if need_down:
-            again = Saved(h.columnwise_data, h.scales, None, None, h_amax, saved[2].weight_amax)
+            again = Kept(h.columnwise_data, h.scales, h_amax, None, None, saved[2].weight_amax)
             _, d_down = ops.backward_products(dyq, again, *form, (False, True))
 
         shared = ((*gate.shape, ctx.features), ctx.dtypes[0], (need_x, need_weights))
@@ -113,9 +113,8 @@ def gated_mlp(
 
     The first two both train or are both frozen. If the last trains, so do they or x.
     """
-    training = torch.is_grad_enabled()
-    needs = tuple([training and t.requires_grad for t in (x.source, *weights[1:])])
+    needs = ops.needs_of(x.source, *weights[1:])
     amaxes = [ops.amaxes_for_forward(s, needs[0] or needs[1]) for s in settings]
     form = (ops.output_dtype(x.source, weights[0]), settings, amaxes, needs)
     y: Tensor = _Mlp.apply(ops.as_rows(x.source), *weights, x.usages, *form)
-    return y.view(*x.shape[:-1], weights[2].shape[0])
+    return ops.shaped(y, x.source)

@@ -66,6 +66,17 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def shaped(y: Tensor, x: Tensor) -> Tensor:
+    """Rows that were made of `as_rows(x)`, under x's leading dimensions again."""
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def needs_of(*tensors: Tensor | None) -> tuple[bool, ...]:
+    """Whether each is to get a gradient."""
+    training = torch.is_grad_enabled()
+    return tuple([training and x is not None and x.requires_grad for x in tensors])
+
+
 def history(settings: Settings) -> Tensor | None:
     return None if settings.state is None else settings.state.amax
 
@@ -103,14 +114,14 @@ def quantize_weight(weight: Tensor, settings: Settings, columnwise: bool) -> Res
     )
 
 
-class Saved(NamedTuple):
-    """For the backward pass: columnwise usages, or the weight to cast again, and what to record."""
+class Kept(NamedTuple):
+    """For the backward pass. A tensor that comes without scales has yet to be cast."""
 
     x: Any
     x_scales: Any
+    x_amax: Any
     weight: Any
     weight_scales: Any
-    x_amax: Any
     weight_amax: Any
 
 
@@ -124,17 +135,16 @@ def forward_product(
     amaxes: Tensor | None,
     wq: Results | None,
     needs: tuple[bool, bool],
-) -> tuple[Tensor, Saved]:
+) -> tuple[Tensor, Kept]:
     """`needs` says which of x and the weight are to get a gradient."""
     keep = needs[0] and settings.save_quantized_weight
     if wq is None:
         wq = quantize_role(weight, WEIGHT, settings, amaxes, columnwise=keep)
-    later = (wq.columnwise_data, wq.columnwise_scales) if keep else (weight, None)
-    saved = Saved(
-        *((xq.columnwise_data, xq.columnwise_scales) if needs[1] else (None, None)),
-        *(later if needs[0] else (None, None)),
-        *((None, None) if amaxes is None else (xq.amax, wq.amax)),
-    )
+    later: Any = (wq.columnwise_data, wq.columnwise_scales) if keep else (weight, None)
+    x_data, x_scales = (xq.columnwise_data, xq.columnwise_scales) if needs[1] else (None, None)
+    weight_data, weight_scales = later if needs[0] else (None, None)
+    x_amax, weight_amax = (None, None) if amaxes is None else (xq.amax, wq.amax)
+    saved = Kept(x_data, x_scales, x_amax, weight_data, weight_scales, weight_amax)
     a = Operand(xq.data, xq.scales, settings.casts[INPUT].kind)
     b = Operand(wq.data, wq.scales, settings.casts[WEIGHT].kind)
     return product(a, b, bias, rows, weight.shape[0], dtype, True), saved
@@ -142,7 +152,7 @@ def forward_product(
 
 def backward_products(
     dyq: Results,
-    saved: Saved,
+    saved: Kept,
     settings: Settings,
     sizes: tuple[int, ...],
     dtypes: tuple[torch.dtype, torch.dtype],
@@ -213,7 +223,7 @@ class _Linear(torch.autograd.Function):
             dy, GRADIENT, settings, amaxes, rowwise=need_x, columnwise=need_weight, sums=need_bias
         )
         form = ((*dy.shape, ctx.features), ctx.dtypes, (need_x, need_weight))
-        dx, dw = backward_products(dyq, Saved(*saved), settings, *form)
+        dx, dw = backward_products(dyq, Kept(*saved), settings, *form)
         if need_weight and settings.accumulate:
             dw = accumulation.accumulate(ctx.weight, dw, settings.overwrite)
         return dx, dw, dyq.sums if need_bias else None, *[None] * 5
@@ -263,4 +273,4 @@ def linear(
         needs = (training and x.requires_grad, training and weight.requires_grad)
         amaxes = amaxes_for_forward(settings, needs[0] or needs[1])
         y = _Linear.apply(rows, weight, bias, dtype, settings, amaxes, (usages, cached), needs)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])  # type: ignore[no-any-return]
+    return shaped(y, x)

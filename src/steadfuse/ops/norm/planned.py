@@ -22,7 +22,6 @@ def _save(ctx: Any, args: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(normalised, weight, results[2], results[3] if centred else None)
     ctx.need_weight = weight is not None and weight.requires_grad
     ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-    ctx.rest = (None,) * (len(args) - 4)
 
 
 def _gradient(ctx: Any, dy: Tensor | None, d_total: Tensor | None, *_: Any) -> Any:
@@ -32,7 +31,7 @@ def _gradient(ctx: Any, dy: Tensor | None, d_total: Tensor | None, *_: Any) -> A
         dx, *sums = _backward(dy, dx, *ctx.saved_tensors, ctx.offset, *wanted)
         d_weight = sums[0] if ctx.need_weight else None
         d_bias = None if ctx.bias_dtype is None else sums[1]
-    return dx, dx if ctx.has_residual else None, d_weight, d_bias, *ctx.rest
+    return dx, dx if ctx.has_residual else None, d_weight, d_bias, None, None, None
 
 
 forward = OPS.planned(
@@ -72,9 +71,8 @@ class CastNorm(torch.autograd.Function):
         y = like.new_empty_strided(like.shape, [0] * like.dim())
         results = (y, total, scales, means, *usages)
         _save(ctx, norm, results)
-        ctx.rest = (None, None)
         return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return _gradient(ctx, *gradients)
+        return *_gradient(ctx, *gradients)[:4], None, None

@@ -14,7 +14,7 @@ from steadfuse.ops.quant import kinds, planned
 from steadfuse.ops.quant.hardware import uses_fnuz
 from steadfuse.ops.quant.recipes import ROLES, DelayedScaling, Recipe, require_recipe
 from steadfuse.ops.quant.storage import Cast
-from steadfuse.ops.softmax.checks import not_a_tensor
+from steadfuse.ops.softmax.checks import check_rows, not_a_tensor
 from steadfuse.runtime.autograd import is_recorded
 
 
@@ -100,10 +100,7 @@ def quantize(
         splits: The row counts of G members that lie one after another, and share no scale.
     """
     require_recipe(recipe)
-    if not isinstance(x, Tensor):
-        raise not_a_tensor("x", x)
-    if x.dim() == 0:
-        raise ValueError("x must have at least one dimension, got shape []")
+    check_rows("x", x)
     if role not in ROLES:
         raise ValueError(f"role must be one of {', '.join(ROLES)}, got {role!r}")
     if not (rowwise or columnwise):
